@@ -1,0 +1,21 @@
+"""Centred rows in pieces small enough to stay in cache."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from lingprobe_kernels.memory import allocate, piece_size
+
+
+def centred_pieces(
+    features: Tensor, rows: Tensor, centre: Tensor, most_rows: int | None = None
+) -> Iterator[tuple[slice, Tensor]]:
+    """`features[rows] - centre` as (which of `rows`, [r, cells, width]). Each piece overwrites the last."""
+    step = min(max(piece_size(features.device) // centre.numel(), 1), most_rows or len(rows), len(rows))
+    centred = allocate((step, *centre.shape), centre.dtype, centre.device)
+    gathered = centred if features.dtype == centre.dtype else torch.empty_like(centred, dtype=features.dtype)
+    for start in range(0, len(rows), step):
+        chosen = rows[start : start + step]
+        torch.index_select(features, 0, chosen, out=gathered[: len(chosen)])
+        yield slice(start, start + step), torch.sub(gathered[: len(chosen)], centre, out=centred[: len(chosen)])

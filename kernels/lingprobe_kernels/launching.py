@@ -1,0 +1,27 @@
+"""Shape arithmetic that the Triton launchers share."""
+
+from contextlib import AbstractContextManager
+
+import torch
+import triton
+from torch import Tensor
+
+# Several programs for each multiprocessor of the largest cards, so that the last wave is mostly full.
+_ENOUGH_PROGRAMS = 2048
+
+
+def block_for(size: int, most: int) -> int:
+    """A block that covers `size` if it can; tensor cores need at least 16."""
+    return min(max(int(triton.next_power_of_2(size)), 16), most)
+
+
+def split_rows(rows: int, programs: int, block: int, fewest: int, most: int) -> tuple[int, int]:
+    """(splits, rows in each), so that `programs` per split fill the card. `fewest` and `most` bound the rows."""
+    wanted = min(max(triton.cdiv(rows * programs, _ENOUGH_PROGRAMS), fewest), most)
+    each = triton.cdiv(wanted, block) * block
+    return triton.cdiv(rows, each), each
+
+
+def on_device_of(tensor: Tensor) -> AbstractContextManager[object]:
+    """Triton launches on the current GPU, whichever one its arguments are on."""
+    return torch.cuda.device(tensor.device.index if tensor.is_cuda else -1)

@@ -1,0 +1,56 @@
+"""The fastest matrix product this machine has."""
+
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# torch sends fp32 products to MKL, which runs at half of oneDNN's rate on AMD processors.
+_HAS_ONEDNN = (
+    platform.machine().lower() in ("x86_64", "amd64")
+    and torch.backends.mkldnn.is_available()
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
+# Below this many multiplications, setting oneDNN up costs more than it saves.
+_SMALLEST_PRODUCT = 2**22
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, for inference."""
+    if _suits_onednn(x, x.numel() * len(weight)):
+        # oneDNN takes either dense layout; for any other it falls back to a very slow loop.
+        dense = weight if weight.T.is_contiguous() else weight.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(x, dense, bias, "none", [], "")
+    return functional.linear(x, weight, bias)
+
+
+def batched_product(left: Tensor, right: Tensor) -> Tensor:
+    """`torch.bmm`, for inference."""
+    if len(left) and _suits_onednn(left, left[0].numel() * right.shape[2]):
+        products = [linear(a, b.T) for a, b in zip(left, right, strict=True)]
+        return torch.stack(products) if len(products) > 1 else products[0][None]
+    return torch.bmm(left, right)
+
+
+def _suits_onednn(x: Tensor, multiplications: int) -> bool:
+    return _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and multiplications >= _SMALLEST_PRODUCT
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Suspend autocast and the tf32 or bf16 products that the calling program may have switched on."""
+    library: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    settings = library.matmul
+    previous = settings.fp32_precision
+    if reduced := previous in ("tf32", "bf16"):
+        settings.fp32_precision = "ieee"
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        if reduced:
+            settings.fp32_precision = previous

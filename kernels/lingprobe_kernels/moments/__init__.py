@@ -1,0 +1,1 @@
+"""Second moments of every cell."""

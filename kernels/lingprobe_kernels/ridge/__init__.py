@@ -1,0 +1,1 @@
+"""Ridge systems of every cell, for every penalty."""

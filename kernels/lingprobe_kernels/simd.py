@@ -1,0 +1,181 @@
+"""Explicit SIMD for Numba, whose own vectoriser will not keep a block of sums in registers.
+
+A vector is `LANES` floats that LLVM spreads over several of the machine's registers. Memory is addressed
+in bytes, with no bounds checks: `address(array) + FLOAT * index`.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+FLOAT = 4
+# Four vectors of sums must fit the register file, with room for the operands.
+LANES = 64 if binding.get_host_cpu_features().get("avx512f") else 16
+SQUARE = 16 if LANES == 64 else 8  # side of the block that `transpose_square` turns
+
+_F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_VECTOR, _INT_VECTOR = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name=f"float32x{LANES}")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _VECTOR)
+
+
+_vector = _VectorType()
+
+
+def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turn `emit(builder, *operands)` into a function that compiled code can call."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        typed = signature, lambda context, builder, _, operands: emit(builder, *operands)
+        typers: list[Callable[..., Any]] = [
+            lambda context, a: typed,
+            lambda context, a, b: typed,
+            lambda context, a, b, c: typed,
+        ]
+        return intrinsic(typers[len(signature.args) - 1])
+
+    return define
+
+
+def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    function_type = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), operands)
+
+
+def _read(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=FLOAT)
+
+
+def _write(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=FLOAT)
+
+
+def _shuffle(builder: Any, left: Any, right: Any, picks: list[int]) -> Any:
+    return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(_I32, len(picks)), picks))
+
+
+def _spread(builder: Any, scalar: Any) -> Any:
+    first = builder.insert_element(ir.Constant(_VECTOR, ir.Undefined), scalar, _I32(0))
+    return _shuffle(builder, first, first, [0] * LANES)
+
+
+@_instruction(_vector(types.float32))
+def splat(builder: Any, scalar: Any) -> Any:
+    return _spread(builder, scalar)
+
+
+@_instruction(_vector(types.int64))
+def load(builder: Any, address: Any) -> Any:
+    return _read(builder, address, _VECTOR)
+
+
+@_instruction(_vector(types.int64))
+def load_splat(builder: Any, address: Any) -> Any:
+    return _spread(builder, _read(builder, address, _F32))
+
+
+@_instruction(_vector(types.int64, types.int64))
+def _load_masked(builder: Any, address: Any, count: Any) -> Any:
+    lane = ir.Constant(_VECTOR, [float(index) for index in range(LANES)])
+    wanted = builder.fcmp_ordered("<", lane, _spread(builder, builder.sitofp(count, _F32)))
+    pointer = builder.inttoptr(address, _VECTOR.as_pointer())
+    name = f"llvm.masked.load.v{LANES}f32.p0"
+    return _call(builder, name, _VECTOR, pointer, _I32(FLOAT), wanted, ir.Constant(_VECTOR, None))
+
+
+@_instruction(types.void(types.int64, _vector))
+def store(builder: Any, address: Any, value: Any) -> None:
+    _write(builder, address, value)
+
+
+@_instruction(types.void(types.int64))
+def prefetch(builder: Any, address: Any) -> None:
+    """Start moving a line toward the second-level cache. Any address is safe."""
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
+
+
+@_instruction(_vector(_vector, _vector, _vector))
+def multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, left, right, addend)
+
+
+@_instruction(_vector(_vector, _vector))
+def maximum(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+@_instruction(_vector(_vector))
+def _low_bits_to_exponent(builder: Any, value: Any) -> Any:
+    """2 ** (k - 127), where k is the lowest byte of each float's bits."""
+    bits = builder.shl(builder.bitcast(value, _INT_VECTOR), ir.Constant(_INT_VECTOR, [23] * LANES))
+    return builder.bitcast(bits, _VECTOR)
+
+
+@_instruction(types.void(types.int64, types.int64))
+def transpose_square(builder: Any, source: Any, target: Any) -> None:
+    """Transpose `SQUARE` × `SQUARE` floats between two tiles whose rows are `LANES` apart."""
+    steps = [_I64(row * LANES * FLOAT) for row in range(SQUARE)]
+    rows = [_read(builder, builder.add(source, step), ir.VectorType(_F32, SQUARE)) for step in steps]
+    half = SQUARE // 2
+    low = [lane // 2 + SQUARE * (lane % 2) for lane in range(SQUARE)]
+    # log2(SQUARE) perfect shuffles make a transposition.
+    for _ in range(half.bit_length()):
+        rows = [
+            _shuffle(builder, rows[row], rows[row + half], [lane + start for lane in low])
+            for row in range(half)
+            for start in (0, half)
+        ]
+    for step, row in zip(steps, rows, strict=True):
+        _write(builder, builder.add(target, step), row)
+
+
+def _define_operator(python_operator: Any, opcode: str) -> None:
+    apply = _instruction(_vector(_vector, _vector))(lambda builder, a, b: getattr(builder, opcode)(a, b))
+    overload(python_operator)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _vector else None)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+@numba.njit(inline="always")
+def address(array: numpy.ndarray) -> int:
+    return int(numpy.int64(array.ctypes.data))
+
+
+@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+def load_up_to(start: int, count: int) -> Any:
+    """`count` floats and then zeros; touches nothing past them."""
+    return load(start) if count == LANES else _load_masked(start, count)
+
+
+@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+def exp(x: Any) -> Any:
+    """To a relative 2e-7 near zero, for x from -87 to 88: 2ᵏ times a series in the remainder."""
+    rounder = splat(1.5 * 2**23 + 127)  # adding it leaves k + 127 in the lowest bits
+    rounded = multiply_add(x, splat(1 / math.log(2)), rounder)
+    remainder = multiply_add(rounded - rounder, splat(-math.log(2)), x)
+    series = splat(1 / 720)
+    for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = multiply_add(series, remainder, splat(coefficient))
+    return series * _low_bits_to_exponent(rounded)

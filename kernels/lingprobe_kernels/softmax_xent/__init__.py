@@ -1,0 +1,1 @@
+"""Softmax cross-entropy and its gradient, for every cell."""

@@ -1,0 +1,100 @@
+"""Logits, softmax, loss and gradient in one read of the features. Logits never reach memory."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lingprobe_kernels.launching import block_for, split_rows
+from lingprobe_kernels.softmax_xent.tiles import (
+    add_gradient,
+    add_logits,
+    load_features,
+    load_intercepts,
+    load_slopes,
+    store_gradient,
+)
+
+_WIDEST, _MOST_CLASSES = 128, 64
+_BLOCK_ROWS = 64
+
+
+def fits_one_pass(features: Tensor, weights: Tensor) -> bool:
+    """Whether a cell's whole gradient fits in one program's registers."""
+    return features.dtype == torch.float16 and features.shape[2] <= _WIDEST and weights.shape[1] <= _MOST_CLASSES
+
+
+def one_pass(features: Tensor, labels: Tensor, weights: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss and the gradient, summed over the rows."""
+    (count, classes, _), (_, rows, width) = weights.shape, features.shape
+    block_width, block_classes = block_for(width, _WIDEST), block_for(classes, _MOST_CLASSES)
+    splits, split_size = split_rows(rows, count, _BLOCK_ROWS, fewest=512, most=8192)
+    losses, gradients = weights.new_empty(count, splits), weights.new_empty(count, splits, classes, width + 1)
+    _one_pass[(count, splits)](
+        features=features,
+        cell_stride=features.stride(0),
+        cells=cells,
+        labels=labels,
+        weights=weights,
+        losses=losses,
+        gradients=gradients,
+        rows=rows,
+        split_size=split_size,
+        WIDTH=width,
+        CLASSES=classes,
+        BLOCK_ROWS=_BLOCK_ROWS,
+        BLOCK_WIDTH=block_width,
+        BLOCK_CLASSES=block_classes,
+        num_warps=8 if block_width * block_classes > 4096 else 4,
+        num_stages=3,
+        enable_fp_fusion=True,
+    )
+    return losses.sum(1, dtype=torch.float64), gradients.sum(1)
+
+
+@triton.jit(do_not_specialize=["rows", "split_size"])
+def _one_pass(
+    features: tl.tensor,
+    cell_stride: tl.tensor,
+    cells: tl.tensor,
+    labels: tl.tensor,
+    weights: tl.tensor,
+    losses: tl.tensor,
+    gradients: tl.tensor,
+    rows: tl.tensor,
+    split_size: tl.tensor,
+    WIDTH: tl.constexpr,
+    CLASSES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+    BLOCK_CLASSES: tl.constexpr,
+) -> None:
+    slot, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    features += tl.load(cells + slot) * cell_stride
+    weights += slot * CLASSES * (WIDTH + 1)
+    d, c = tl.arange(0, BLOCK_WIDTH), tl.arange(0, BLOCK_CLASSES)
+    high, low = load_slopes(weights, d, c, CLASSES, WIDTH, tl.float16)
+    intercepts = load_intercepts(weights, c, CLASSES, WIDTH)
+    loss = tl.zeros((BLOCK_ROWS,), tl.float32)
+    gradient = tl.zeros((BLOCK_WIDTH, BLOCK_CLASSES), tl.float32)
+    # Summing over rows once, at the end, is cheaper, where the registers allow it.
+    SUM_LATER: tl.constexpr = BLOCK_CLASSES <= 32
+    residual_sums = tl.zeros((BLOCK_ROWS if SUM_LATER else 1, BLOCK_CLASSES), tl.float32)
+
+    stop = tl.minimum((split + 1) * split_size, rows)
+    for start in range(split * split_size, stop, BLOCK_ROWS):
+        n = start + tl.arange(0, BLOCK_ROWS)
+        x = load_features(features, n, stop, d, WIDTH)  # [rows, width]
+        truth = tl.load(labels + n, n < stop, -1).to(tl.int32)[:, None] == c[None, :]
+        logits = add_logits(tl.zeros(truth.shape, tl.float32), x, high, low) + intercepts  # [rows, classes]
+        logits -= tl.max(logits, 1)[:, None]
+        odds = tl.exp(logits)
+        totals = tl.sum(odds, 1)
+        loss += tl.where(n < stop, tl.log(totals) - tl.sum(tl.where(truth, logits, 0.0), 1), 0.0)
+        residuals = odds * tl.where(n < stop, 1.0 / totals, 0.0)[:, None] - truth.to(tl.float32)
+        residual_sums += residuals if SUM_LATER else tl.sum(residuals, 0, keep_dims=True)
+        gradient = add_gradient(gradient, x, residuals)
+
+    out = slot * tl.num_programs(1) + split
+    tl.store(losses + out, tl.sum(loss))
+    store_gradient(gradients + out * CLASSES * (WIDTH + 1), gradient, residual_sums, d, c, True, CLASSES, WIDTH)

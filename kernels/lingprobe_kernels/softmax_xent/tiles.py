@@ -1,0 +1,61 @@
+"""The tile arithmetic that both softmax kernels share. Rows of data lie along the first axis."""
+
+import triton
+import triton.language as tl
+
+# Lifts small residuals out of fp16's subnormal range.
+_RESIDUAL_SCALE = tl.constexpr(1024.0)
+
+
+@triton.jit
+def load_features(features: tl.tensor, n: tl.tensor, stop: tl.tensor, d: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    inside = (n < stop)[:, None] & (d < WIDTH)[None, :]
+    return tl.load(features + n.to(tl.int64)[:, None] * WIDTH + d[None, :], inside, 0.0)
+
+
+@triton.jit
+def load_slopes(
+    weights: tl.tensor, d: tl.tensor, c: tl.tensor, CLASSES: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """[width, classes] as two terms that sum to it. Rounded to one fp16 term, the loss would move in steps."""
+    inside = (d < WIDTH)[:, None] & (c < CLASSES)[None, :]
+    slopes = tl.load(weights + c[None, :] * (WIDTH + 1) + d[:, None], inside, 0.0)
+    high = slopes.to(DTYPE)
+    return high, (slopes - high.to(tl.float32)).to(DTYPE)
+
+
+@triton.jit
+def load_intercepts(weights: tl.tensor, c: tl.tensor, CLASSES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """[1, classes]; padding classes get no probability."""
+    return tl.load(weights + c * (WIDTH + 1) + WIDTH, c < CLASSES, float("-inf"))[None, :]
+
+
+@triton.jit
+def add_logits(logits: tl.tensor, x: tl.tensor, high: tl.tensor, low: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.float16:
+        logits = tl.dot(x, high, tl.dot(x, low, logits))
+    else:
+        logits = tl.dot(x, high, logits, input_precision="tf32x3")
+    return logits
+
+
+@triton.jit
+def add_gradient(gradient: tl.tensor, x: tl.tensor, residuals: tl.tensor) -> tl.tensor:
+    """[width, classes], scaled up until `store_gradient`."""
+    return tl.dot(tl.trans(x), (residuals * _RESIDUAL_SCALE).to(x.dtype), gradient, input_precision="tf32x3")
+
+
+@triton.jit
+def store_gradient(
+    out: tl.tensor,
+    gradient: tl.tensor,
+    residual_sums: tl.tensor,
+    d: tl.tensor,
+    c: tl.tensor,
+    with_intercepts: tl.tensor,
+    CLASSES: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    inside = (d < WIDTH)[:, None] & (c < CLASSES)[None, :]
+    tl.store(out + c[None, :] * (WIDTH + 1) + d[:, None], gradient / _RESIDUAL_SCALE, inside)
+    tl.store(out + c * (WIDTH + 1) + WIDTH, tl.sum(residual_sums, 0), (c < CLASSES) & with_intercepts)

@@ -1,0 +1,12 @@
+"""Two package roots in one distribution. The metadata is in pyproject.toml.
+
+`kernels` itself must never be a package: it would hide the one of that name that transformers imports.
+"""
+
+from setuptools import find_packages, setup
+
+setup(
+    packages=find_packages(include=["lingprobe", "lingprobe.*"]) + find_packages("kernels"),
+    package_dir={"lingprobe": "lingprobe", "lingprobe_kernels": "kernels/lingprobe_kernels"},
+    package_data={"lingprobe": ["py.typed"], "lingprobe.corpus": ["sample.conllu"], "lingprobe_kernels": ["py.typed"]},
+)
