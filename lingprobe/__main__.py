@@ -1,0 +1,3 @@
+from lingprobe.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,37 @@
+"""The `lingprobe` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from lingprobe import __version__
+from lingprobe.cli import probe
+from lingprobe.errors import InputError
+from lingprobe.printable import printable
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="lingprobe", description="Probe the layers and attention heads of a language model.")
+    parser.add_argument("--version", action="version", version=f"lingprobe {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    probe.configure(commands.add_parser("probe", help=probe.SUMMARY, description=probe.SUMMARY))
+    try:
+        options = vars(parser.parse_args(arguments))
+        options.pop("run")(**options)
+    except InputError as error:
+        print(f"lingprobe: error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has gone. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0

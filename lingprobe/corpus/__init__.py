@@ -1,0 +1,1 @@
+"""Files to sentences and words, and words to tokens."""

@@ -1,0 +1,43 @@
+"""Which tokens make up each row of a probe's data."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lingprobe.corpus.sentence import Sentence
+
+POOLS = ("last", "first", "mean", "every")
+
+
+class Row(NamedTuple):
+    """The mean of tokens `start` to `stop - 1`, labelled by the sentence's word at index `word`."""
+
+    word: int
+    start: int
+    stop: int
+
+
+def align(sentence: Sentence, offsets: Sequence[tuple[int, int]], pool: str) -> list[Row]:
+    """The rows of a sentence whose tokens cover the character spans `offsets`."""
+    if pool == "every":
+        return _token_rows(sentence, offsets)
+    visible = [token for token, (start, end) in enumerate(offsets) if end > start]
+    starts, ends = [offsets[token][0] for token in visible], [offsets[token][1] for token in visible]
+    rows = []
+    for index, word in enumerate(sentence.words):
+        low, high = bisect_right(ends, word.start), bisect_left(starts, word.end)
+        if low < high:
+            first, last = visible[low], visible[high - 1]
+            rows.append(Row(index, last if pool == "last" else first, (first if pool == "first" else last) + 1))
+    return rows
+
+
+def _token_rows(sentence: Sentence, offsets: Sequence[tuple[int, int]]) -> list[Row]:
+    ends = [word.end for word in sentence.words]
+    rows = []
+    for token, (start, end) in enumerate(offsets):
+        first_visible = end - len(sentence.text[start:end].lstrip())
+        index = bisect_right(ends, first_visible)
+        if index < len(ends) and sentence.words[index].start <= first_visible:
+            rows.append(Row(index, token, token + 1))
+    return rows

@@ -1,0 +1,152 @@
+"""A strict CoNLL-U reader whose errors name the file and the line."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from lingprobe.corpus.sentence import Sentence, Word
+from lingprobe.errors import InputError
+
+SAMPLE_CORPUS = Path(__file__).with_name("sample.conllu")
+
+_COLUMNS = 10
+_ID = re.compile(r"([0-9]{1,9})(?:([-.])([0-9]{1,9}))?")
+_NEW_DOCUMENT = re.compile(r"#\s*newdoc\b")
+
+
+class _Line(NamedTuple):
+    number: int
+    id: str
+    form: str
+    upos: str
+    head: str
+    space_after: bool
+
+
+class _Malformed(Exception):
+    def __init__(self, line_number: int, cause: str) -> None:
+        super().__init__(f"{line_number}: {cause}")
+
+
+def read_conllu(path: str | Path) -> list[Sentence]:
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from error
+    try:
+        sentences = [_sentence(lines, document) for lines, document in _blocks(text)]
+    except _Malformed as error:
+        raise InputError(f"{path}:{error}") from None
+    if not sentences:
+        raise InputError(f"{path} holds no sentences")
+    return sentences
+
+
+def _blocks(text: str) -> Iterator[tuple[list[_Line], int]]:
+    """Each sentence's token lines, and the number of its document."""
+    lines: list[_Line] = []
+    document = 0
+    # Not splitlines(), which would also cut a form at U+2028 or U+0085.
+    for number, padded in enumerate([*text.split("\n"), ""], start=1):
+        line = padded.strip(" \t\ufeff")
+        if line.startswith("#"):
+            document += bool(_NEW_DOCUMENT.match(line))
+        elif line:
+            lines.append(_token_line(number, line))
+        elif lines:
+            yield lines, document
+            lines = []
+
+
+def _token_line(number: int, line: str) -> _Line:
+    fields = [field.strip(" ") for field in line.split("\t")]
+    if len(fields) != _COLUMNS:
+        raise _Malformed(number, f"expected {_COLUMNS} tab-separated CoNLL-U columns, found {len(fields)}")
+    if not all(fields):
+        raise _Malformed(number, f"column {fields.index('') + 1} is empty; CoNLL-U writes _ for no value")
+    space_after = "SpaceAfter=No" not in fields[9].split("|")
+    return _Line(number, fields[0], fields[1], fields[3], fields[6], space_after)
+
+
+def _sentence(lines: list[_Line], document: int) -> Sentence:
+    tokens = _surface_tokens(lines)
+    word_lines = [line for _, parts in tokens for line in parts]
+    if not word_lines:
+        raise _Malformed(lines[0].number, "the sentence has no words")
+    depths = iter(_depths(word_lines))
+    text = ""
+    words = []
+    for token, parts in tokens:
+        start, end = len(text), len(text) + len(token.form)
+        spelled_out = "".join(part.form for part in parts) == token.form
+        for part in parts:
+            if spelled_out:
+                end = start + len(part.form)
+            words.append(Word(part.form, start, end, None if part.upos == "_" else part.upos, next(depths)))
+            if spelled_out:
+                start = end
+        text += token.form + " " * (token.space_after and parts[-1].space_after)
+    return Sentence(text.removesuffix(" "), words, document)
+
+
+def _surface_tokens(lines: list[_Line]) -> list[tuple[_Line, list[_Line]]]:
+    """Each token as it was written, with its words: one, or several for a multiword token."""
+    tokens: list[tuple[_Line, list[_Line]]] = []
+    expected, covered_until = 1, 0
+    for line in lines:
+        match = _ID.fullmatch(line.id)
+        if not match:
+            raise _Malformed(line.number, f"{line.id!r} is not a word ID")
+        first, separator, last = match.groups()
+        if separator == ".":
+            continue
+        if int(first) != expected:
+            hint = " (is a blank line missing?)" if int(first) == 1 else ""
+            raise _Malformed(line.number, f"expected word ID {expected}, found {line.id}{hint}")
+        if separator:
+            if expected <= covered_until or int(last) < expected:
+                raise _Malformed(line.number, f"the multiword range {line.id} is empty or overlaps another")
+            covered_until = int(last)
+            tokens.append((line, []))
+            continue
+        if expected > covered_until:
+            tokens.append((line, []))
+        tokens[-1][1].append(line)
+        expected += 1
+    if expected <= covered_until:
+        token = tokens[-1][0]
+        raise _Malformed(token.number, f"the multiword range {token.id} runs past the sentence's last word")
+    return tokens
+
+
+def _depths(words: list[_Line]) -> list[int | None]:
+    """Edges from each word to the root; None below a word whose HEAD is `_`."""
+    heads = [_head(word, len(words)) for word in words]
+    roots = [word for word, head in zip(words, heads, strict=True) if head == 0]
+    if len(roots) > 1:
+        raise _Malformed(roots[1].number, f"the tree has a second root; the first is word {roots[0].id}")
+    known: dict[int | None, int | None] = {0: -1, None: None}
+    for first in range(1, len(words) + 1):
+        trail: dict[int, None] = {}
+        word: int | None = first
+        while word is not None and word not in known:
+            if word in trail:
+                raise _Malformed(words[word - 1].number, f"the tree has a cycle through word {word}")
+            trail[word] = None
+            word = heads[word - 1]
+        above = known[word]
+        for steps, below in enumerate(reversed(trail), start=1):
+            known[below] = None if above is None else above + steps
+    return [known[word] for word in range(1, len(words) + 1)]
+
+
+def _head(word: _Line, length: int) -> int | None:
+    if word.head == "_":
+        return None
+    if not (word.head.isdecimal() and len(word.head) < 10 and int(word.head) <= length):
+        raise _Malformed(word.number, f"HEAD {word.head!r} is not 0, _ or a word ID from 1 to {length}")
+    return int(word.head)

@@ -1,0 +1,7 @@
+"""Defaults that both the Python API and `--help` state. Importing them costs nothing."""
+
+MODEL = "openai-community/gpt2"
+TASKS = ("pos", "pos-ambiguous", "depth", "identity")
+POOL = "last"
+AMBIG_MIN = 0.15
+MAX_ITER = 10_000

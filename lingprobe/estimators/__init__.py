@@ -1,0 +1,1 @@
+"""scikit-learn estimators over the solvers, for torch, NumPy and CuPy arrays."""

@@ -1,0 +1,80 @@
+"""From a model's name to its weights and tokenizer, on the right device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lingprobe.errors import InputError, require_choice
+
+_DTYPES = {
+    "fp32": torch.float32,
+    "float32": torch.float32,
+    "bf16": torch.bfloat16,
+    "bfloat16": torch.bfloat16,
+    "fp16": torch.float16,
+    "float16": torch.float16,
+    "fp64": torch.float64,
+    "float64": torch.float64,
+}
+
+
+def resolve_device(device: str | torch.device | None) -> torch.device:
+    if device is None or device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        chosen = torch.device(device)
+    except RuntimeError:
+        raise InputError(f"unknown device {device!r}; use cpu, cuda or cuda:N") from None
+    require_choice("device type", chosen.type, ("cpu", "cuda"))
+    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device {chosen} is not available: torch sees {torch.cuda.device_count()} GPUs")
+    return chosen
+
+
+def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype | None:
+    """The precision to run in; None stands for the checkpoint's own."""
+    if dtype is None or dtype == "auto":
+        return torch.float32 if device.type == "cpu" else None
+    name = str(dtype).removeprefix("torch.")
+    require_choice("dtype", name, _DTYPES)
+    return _DTYPES[name]
+
+
+def load_pretrained(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
+    """The model without its language-model head, and its tokenizer."""
+    from transformers import AutoConfig, AutoModel, AutoTokenizer
+
+    try:
+        with _quiet_transformers():
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
+            model, loading = AutoModel.from_pretrained(
+                name,
+                config=config,
+                dtype=dtype or "auto",
+                trust_remote_code=False,
+                weights_only=True,
+                output_loading_info=True,
+            )
+    except Exception as error:  # hub, safetensors and pickle errors share no narrower base class
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot load the model {name!r}: {cause}") from error
+    # transformers fills missing weights with random numbers. The pooler comes after the last layer.
+    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
+        raise InputError(f"the checkpoint {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+    return model, tokenizer
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Hide the report that the head's weights went unused: that is the intent."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)

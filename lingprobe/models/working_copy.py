@@ -1,0 +1,50 @@
+"""A copy of a model that we may hook and tune, so that the caller's comes back unchanged."""
+
+import copy
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lingprobe_kernels.matmul import linear
+
+
+class FastLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+def working_copy(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
+    """The model in evaluation mode. Weights are shared where their device and dtype already fit."""
+    tensors: dict[int, Tensor] = {}
+    for tensor in chain(model.parameters(), model.buffers()):
+        if isinstance(tensor, nn.Parameter):
+            # Buffers keep their precision: rotary frequencies are wrong in 16 bits.
+            converted = tensor.detach().to(device, dtype if tensor.is_floating_point() else None)
+            tensors[id(tensor)] = nn.Parameter(converted, requires_grad=False)
+        else:
+            tensors[id(tensor)] = tensor.to(device)
+    clone = copy.deepcopy(model, tensors)
+    for parent in list(clone.modules()):
+        for name, child in parent.named_children():
+            setattr(parent, name, _faster(child))
+    return clone.eval()
+
+
+def _faster(module: Any) -> nn.Module:
+    from transformers.activations import FastGELUActivation, NewGELUActivation
+    from transformers.pytorch_utils import Conv1D
+
+    # Exact types only: a subclass may compute something else.
+    if type(module) is nn.Linear:
+        return FastLinear(module.weight, module.bias)
+    if type(module) is Conv1D:
+        return FastLinear(module.weight.T, module.bias)
+    if type(module) in (NewGELUActivation, FastGELUActivation):
+        return nn.GELU(approximate="tanh")  # the same function in one pass, not eight
+    return module

@@ -1,0 +1,1 @@
+"""From a model and a corpus to scores: tasks, baselines and the grid."""

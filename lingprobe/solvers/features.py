@@ -1,0 +1,83 @@
+"""The activations that a solver reads, and their statistics."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lingprobe.errors import InputError
+from lingprobe_kernels.centring import centred_pieces
+from lingprobe_kernels.memory import free_bytes
+
+_CENTRE_ROWS = 15
+_SMALLEST_BUDGET = 2**25
+_CPU_BUDGET = 2**28
+
+
+@dataclass(frozen=True)
+class Features:
+    """Some rows of a grid of activations. Choosing rows or cells copies nothing."""
+
+    values: Tensor  # [all rows, cells, width]
+    rows: Tensor
+
+    @classmethod
+    def of(cls, values: Tensor) -> "Features":
+        return cls(values, torch.arange(len(values), device=values.device))
+
+    @property
+    def cells(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def width(self) -> int:
+        return self.values.shape[2]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What to compute in: 16-bit activations overflow when squared."""
+        return torch.promote_types(self.values.dtype, torch.float32)
+
+    def take(self, rows: Tensor) -> "Features":
+        return Features(self.values, self.rows[rows])
+
+    def select(self, cells: slice) -> "Features":
+        return Features(self.values[:, cells], self.rows)
+
+    def group_size(self, bytes_per_cell: int) -> int:
+        """How many cells to fit together, given the working memory that each needs."""
+        ceiling = free_bytes(self.values.device) // 2 if self.values.is_cuda else _CPU_BUDGET
+        budget = min(max(self.values.nbytes, _SMALLEST_BUDGET), ceiling)
+        groups = -(-self.cells // max(budget // bytes_per_cell, 1))
+        return -(-self.cells // groups)
+
+    def groups(self, size: int) -> Iterator["Features"]:
+        return (self.select(slice(first, first + size)) for first in range(0, self.cells, size))
+
+    def centre(self) -> Tensor:
+        """A typical value of each feature, to subtract before squaring.
+
+        The intercept is free, so any value near the mean will do. A median of a few rows needs no pass
+        over the data, and turns a constant feature into exact zeros.
+        """
+        few = self.rows[:: -(-len(self.rows) // _CENTRE_ROWS)]
+        return self.values[few].to(self.dtype).median(0).values
+
+    def centred(self, centre: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        return centred_pieces(self.values, self.rows, centre)
+
+    def require_finite(self, summary: Tensor) -> None:
+        """`summary` is anything that every value went into, so that good data costs no pass of its own."""
+        if summary.isfinite().all():
+            return
+        for part, piece in self.centred(summary.new_zeros(self.cells, self.width, dtype=self.dtype)):
+            if len(bad := (~piece.isfinite()).flatten(1).any(1).nonzero()):
+                kind = "NaN" if piece[bad[0]].isnan().any() else "an infinite value"
+                raise InputError(f"the activations contain {kind}, first in row {int(self.rows[part][bad[0]])}")
+        raise InputError(f"the activations are too large to compute with in {self.dtype}; scale them down")
+
+    def inverse_deviation(self, variance: Tensor) -> Tensor:
+        """What standardises each feature. It is 0 for a constant one, which thus gets no weight."""
+        self.require_finite(variance)
+        return torch.where(variance > torch.finfo(self.dtype).tiny, variance.rsqrt(), 0.0)

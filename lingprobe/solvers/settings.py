@@ -1,0 +1,39 @@
+"""What every solver is told, checked once."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import torch
+
+from lingprobe import defaults
+from lingprobe.errors import InputError
+from lingprobe_kernels import BackendError, Operations, operations
+
+
+@dataclass(frozen=True)
+class Settings:
+    l2: float | str = "auto"
+    backend: str = "auto"
+    seed: int = 0
+    max_iter: int = defaults.MAX_ITER
+    advance: Callable[[int], None] = lambda cells: None  # told how many more cells are done
+
+    def __post_init__(self) -> None:
+        if not (self.l2 == "auto" if isinstance(self.l2, str) else _is_positive(self.l2)):
+            raise InputError(f"l2 must be 'auto' or a positive number, not {self.l2!r}")
+        if not (isinstance(self.max_iter, Integral) and self.max_iter > 0):
+            raise InputError(f"the iteration limit must be a positive whole number, not {self.max_iter!r}")
+        if not (isinstance(self.seed, Integral) and 0 <= self.seed < 2**63):
+            raise InputError(f"the seed must be a whole number from 0 to 2**63 - 1, not {self.seed!r}")
+
+    def operations(self, device: torch.device) -> Operations:
+        try:
+            return operations(self.backend, device)
+        except BackendError as error:
+            raise InputError(str(error)) from None
+
+
+def _is_positive(number: object) -> bool:
+    return isinstance(number, Real) and 0 < float(number) < math.inf

@@ -1,0 +1,78 @@
+"""`l2="auto"` for softmax probes: each cell walks along the path, a decade at a time, while that pays."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lingprobe.solvers.lbfgs import Solution, minimize
+from lingprobe.solvers.softmax_problem import LabelledRows, SoftmaxProblem
+from lingprobe_kernels.matmul import batched_product
+from lingprobe_kernels.memory import piece_size
+
+_PATH = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
+_FIRST = _PATH.index(1e-2)
+_LOOSE_TOLERANCE = 1e-2
+_GAIN_WORTH_A_STEP = 2e-4
+_MARGIN_SHARPNESS = 10.0
+_LOG_LOSS_WEIGHT = 0.01
+
+
+def choose_penalty(problem: SoftmaxProblem, fitted_rows: int, max_iter: int) -> tuple[Tensor, Solution]:
+    """Each cell's penalty, and a start for the final fit. Rows from `fitted_rows` on are held out."""
+    held_out = problem.data.part(slice(fitted_rows, None))
+    problem = replace(problem, data=problem.data.part(slice(fitted_rows)))
+    cells = problem.cells
+    path = torch.tensor(_PATH, dtype=torch.float64, device=cells.device)
+    # A spare column at each end, so that every place on the path has two neighbours.
+    scores = path.new_full((len(cells), len(path) + 2), -torch.inf)
+    best = Solution.starting_at(problem.prior())
+
+    def visit(walkers: Tensor, place: int) -> Tensor:
+        """Fit these cells at one place on the path; return how much each beat its best score by."""
+        trial = problem if len(walkers) == len(cells) else problem.select(walkers)
+        trial = trial.penalised(path[place].expand(len(walkers)))
+        solution = minimize(trial, best.select(walkers), _LOOSE_TOLERANCE, max_iter)
+        score = held_out_score(held_out, trial.weights(solution.point), walkers)
+        gain = score - scores[walkers].amax(1)
+        scores[walkers, place + 1] = score
+        best.point[walkers[gain > 0]] = solution.point[gain > 0]
+        best.iterations[walkers[gain > 0]] += solution.iterations[gain > 0]
+        return gain
+
+    def walk(walkers: Tensor, places: range) -> None:
+        for place in places:
+            if len(walkers):
+                walkers = walkers[visit(walkers, place) > _GAIN_WORTH_A_STEP]
+
+    visit(cells, _FIRST)
+    walk(cells, range(_FIRST - 1, -1, -1))
+    walk(cells[scores.argmax(1) == _FIRST + 1], range(_FIRST + 1, len(path)))
+    return _peak(scores, path), best
+
+
+def _peak(scores: Tensor, path: Tensor) -> Tensor:
+    """The top of a parabola through the best score and its neighbours, where both were visited."""
+    column = scores.argmax(1, keepdim=True)
+    below, top, above = (scores.gather(1, column + shift)[:, 0] for shift in (-1, 0, 1))
+    decades = ((above - below) / (2 * (2 * top - above - below))).nan_to_num(0.0, 0.0, 0.0)
+    return path[column[:, 0] - 1] * 10 ** ((decades * 4).round() / 4)
+
+
+def held_out_score(data: LabelledRows, weights: Tensor, cells: Tensor) -> Tensor:
+    """Accuracy, with near misses and narrow wins counted in part, which makes it far less noisy.
+
+    Log-loss alone prefers penalties that cost accuracy. A little of it breaks ties where accuracy is flat.
+    """
+    _, rows, width = data.design.shape
+    step = max(piece_size(cells.device) // (rows * max(width, data.classes)), 1)
+    scores = []
+    for group, own in zip(cells.split(step), weights.split(step), strict=True):
+        inputs = data.design[group] if step > 1 else data.design[int(group)][None]
+        logits = batched_product(own[..., :-1].contiguous(), inputs.to(own.dtype).mT).add_(own[..., -1:])
+        truth = data.labels.expand(len(group), 1, -1)
+        true_logits = logits.gather(1, truth)
+        margins = true_logits - logits.scatter_(1, truth, -torch.inf).amax(1, keepdim=True)
+        log_likelihood = torch.nn.functional.logsigmoid(margins).clamp_min(-10)
+        scores.append(((margins * _MARGIN_SHARPNESS).sigmoid() + _LOG_LOSS_WEIGHT * log_likelihood).mean((1, 2)))
+    return torch.cat(scores).double()

@@ -1,0 +1,71 @@
+"""The penalised cross-entropy of a group of cells, as the optimiser sees it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lingprobe.solvers.curvature import ClassDiagonal, RowSample, sample_rows
+from lingprobe.solvers.per_cell import PerCell
+from lingprobe_kernels import Operations
+from lingprobe_kernels.matmul import batched_product
+
+
+@dataclass(frozen=True)
+class LabelledRows:
+    design: Tensor  # [cells, rows, width], standardised
+    labels: Tensor
+    classes: int
+
+    def part(self, rows: slice) -> "LabelledRows":
+        return LabelledRows(self.design[:, rows], self.labels[rows], self.classes)
+
+
+@dataclass(frozen=True)
+class SoftmaxProblem(PerCell):
+    """A point is [cells, classes · (rank + 1)]: each class's weights in the basis, then its intercept."""
+
+    operations: Operations
+    data: LabelledRows
+    cells: Tensor  # of the design
+    l2: Tensor
+    basis: Tensor  # [cells, width, rank]
+    sample: RowSample
+
+    @classmethod
+    def of(cls, operations: Operations, data: LabelledRows) -> "SoftmaxProblem":
+        dtype = torch.promote_types(data.design.dtype, torch.float32)
+        basis, sample = sample_rows(data.design, data.labels, data.classes, dtype)
+        cells = torch.arange(len(basis), device=basis.device)
+        return cls(operations, data, cells, basis.new_zeros(len(basis)), basis, sample)
+
+    def penalised(self, l2: Tensor) -> "SoftmaxProblem":
+        return replace(self, l2=l2.to(self.l2.dtype))
+
+    def prior(self) -> Tensor:
+        """The point that ignores the features."""
+        point = self.basis.new_zeros(len(self.cells), self.data.classes, self.basis.shape[2] + 1)
+        log_sizes = self.data.labels.bincount(minlength=self.data.classes).clamp_min(0.01).log()
+        point[..., -1] = log_sizes - log_sizes.mean()
+        return point.flatten(1)
+
+    def weights(self, point: Tensor) -> Tensor:
+        """[cells, classes, width + 1], for the standardised features."""
+        return _turn(self._by_class(point), self.basis.mT)
+
+    def evaluate(self, point: Tensor) -> tuple[Tensor, Tensor]:
+        data = self.data
+        loss, gradient = self.operations.softmax_xent(data.design, data.labels, self.weights(point), self.cells)
+        slopes, gradient = self._by_class(point)[..., :-1], _turn(gradient, self.basis)
+        gradient[..., :-1].addcmul_(slopes, self.l2[:, None, None])
+        return loss + self.l2 / 2 * slopes.square().sum((1, 2)), gradient.flatten(1)
+
+    def preconditioner(self, point: Tensor) -> ClassDiagonal:
+        return self.sample.preconditioner(self._by_class(point), self.l2)
+
+    def _by_class(self, point: Tensor) -> Tensor:
+        return point.unflatten(1, (self.data.classes, -1))
+
+
+def _turn(weights: Tensor, basis: Tensor) -> Tensor:
+    return torch.cat([batched_product(weights[..., :-1], basis), weights[..., -1:]], dim=2)
