@@ -11,10 +11,12 @@ from torch import Tensor
 
 from lingprobe.solvers.per_cell import PerCell
 from lingprobe_kernels.matmul import batched_product
+from lingprobe_kernels.memory import piece_size
 
 # The share of the overall spread added to each class's, against directions that its few rows miss.
 _SHRINKAGE = 0.05
 _LEAST_CURVATURE = 1e-7
+_LOWEST_LOG_ODDS = -30.0
 
 
 def sample_size(rows: int, width: int, classes: int) -> int:
@@ -23,7 +25,7 @@ def sample_size(rows: int, width: int, classes: int) -> int:
 
 @dataclass(frozen=True)
 class ClassDiagonal(PerCell):
-    centres: Tensor  # [cells, classes, rank + 1], ending in -1 so that the intercept needs no case of its own
+    centres: Tensor  # [cells, classes, rank + 1], with 0 in the intercept's place
     inverse: Tensor  # [cells, classes, rank + 1]
 
     def __call__(self, gradient: Tensor) -> Tensor:
@@ -35,20 +37,30 @@ class ClassDiagonal(PerCell):
 
 
 @dataclass(frozen=True)
-class RowSample(PerCell):
+class RowSample:
     rows: Tensor  # [cells, sample, rank], in the basis
     weights: Tensor  # [cells, 1, sample], summing to about 1
     spread: Tensor  # [cells, 1, rank]: the within-class variance along each axis
 
-    def preconditioner(self, weights: Tensor, l2: Tensor) -> ClassDiagonal:
-        logits = batched_product(weights[..., :-1].contiguous(), self.rows.mT).add_(weights[..., -1:])
-        probabilities = logits.softmax(1).add_(1e-12)
-        doubt = (1 - probabilities).mul_(probabilities).mul_(self.weights)
-        total = doubt.sum(2, keepdim=True) + _LEAST_CURVATURE
-        centres = batched_product(doubt, self.rows) / total
-        spread = (batched_product(doubt, self.rows.square()) / total - centres.square()).clamp_min(0)
-        diagonal = total * (spread + _SHRINKAGE * self.spread) + l2[:, None, None]
+    def preconditioner(self, cells: Tensor, weights: Tensor, floor: Tensor) -> ClassDiagonal:
+        """For the listed cells at these weights. `floor`, [cells, classes, 1], is added to the diagonal."""
+        _, size, rank = self.rows.shape
+        step = max(piece_size(cells.device) // (size * (rank + weights.shape[1])), 1)
+        parts = map(self._curvature, cells.split(step), weights.split(step))
+        total, centres, spread = map(torch.cat, zip(*parts, strict=True))
+        diagonal = total * (spread + _SHRINKAGE * self.spread[cells]) + floor
         return ClassDiagonal(torch.nn.functional.pad(centres, (0, 1)), 1 / torch.cat([diagonal, total], dim=2))
+
+    def _curvature(self, cells: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each class's total doubt, p(1 - p), and the mean and variance of the rows weighted by it."""
+        rows = self.rows.index_select(0, cells)
+        logits = batched_product(weights[..., :-1].contiguous(), rows.mT).add_(weights[..., -1:])
+        probabilities = logits.sub_(logits.amax(1, keepdim=True)).clamp_min_(_LOWEST_LOG_ODDS).exp_()
+        probabilities /= probabilities.sum(1, keepdim=True)
+        doubt = probabilities.addcmul_(probabilities, probabilities, value=-1).mul_(self.weights[cells])
+        total = doubt.sum(2, keepdim=True) + _LEAST_CURVATURE
+        centres = batched_product(doubt, rows) / total
+        return total, centres, (batched_product(doubt, rows.mul_(rows)) / total - centres.square()).clamp_min(0)
 
 
 def sample_rows(design: Tensor, labels: Tensor, classes: int, dtype: torch.dtype) -> tuple[Tensor, RowSample]:

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from lingprobe.solvers.per_cell import PerCell
 
-_MEMORY = 16
+_MEMORY = 10
 _REFRESH_EVERY = 32
+# Curvature changes fastest just after a cold start.
+_COLD_REFRESHES, _WARM_REFRESHES = (1, 2, 4, 8, 16), (8, 16)
 _SUFFICIENT_DECREASE = 1e-4
 _LOSS_NOISE = 1e-6
 
@@ -24,7 +26,7 @@ class Preconditioner(Protocol):
 
 class Problem(Protocol):
     def evaluate(self, point: Tensor) -> tuple[Tensor, Tensor]: ...
-    def preconditioner(self, point: Tensor) -> Preconditioner: ...
+    def preconditioner(self, point: Tensor, gradient: Tensor) -> Preconditioner: ...
     def select(self, cells: Tensor) -> Self: ...
 
 
@@ -96,12 +98,11 @@ def minimize(problem: Problem, start: Solution, tolerance: float, max_iter: int)
     value, gradient = problem.evaluate(start.point)
     cells, ones = torch.arange(len(value), device=value.device), torch.ones_like(gradient[:, :1])
     state = _State(cells, start.point, value, gradient, ones, start.iterations, _History.empty(gradient))
-    # Curvature changes fastest just after a cold start.
-    early_refreshes = (8, 16) if start.iterations.any() else (1, 2, 4, 8, 16)
+    early_refreshes = _WARM_REFRESHES if start.iterations.any() else _COLD_REFRESHES
     iteration = 0
     while True:
         if iteration % _REFRESH_EVERY == 0 or iteration in early_refreshes:
-            preconditioner = problem.preconditioner(state.point)
+            preconditioner = problem.preconditioner(state.point, state.gradient)
         direction = -state.history.solve(state.gradient, preconditioner)
         converged = _gap_bound(state.gradient, direction, state.earlier_iterations + iteration) < tolerance
         finished = converged | (iteration >= max_iter)
@@ -122,7 +123,7 @@ def _gap_bound(gradient: Tensor, direction: Tensor, iterations: Tensor) -> Tenso
     Half of gᵀH⁻¹g is the gap if H is the true Hessian. The estimate of H misses the flattest directions, the more so
     the worse a problem is conditioned, which shows in the iterations it has needed. Hence the growing margin.
     """
-    return _dot(gradient, direction)[:, 0].abs() / 2 * (40 + 2 * iterations)
+    return _dot(gradient, direction)[:, 0].abs() / 2 * (40 + 3 * iterations)
 
 
 def _try_step(problem: Problem, preconditioner: Preconditioner, state: _State, step: Tensor, slot: int) -> None:

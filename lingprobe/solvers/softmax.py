@@ -56,7 +56,7 @@ def _standardise(features: Features, centre: Tensor, design: Tensor) -> Tensor:
     sums, squares = torch.zeros(2, *centre.shape, dtype=torch.float64, device=centre.device)
     for _, piece in features.centred(centre):
         sums += piece.sum(0)
-        squares += piece.square_().sum(0)
+        squares += piece.mul_(piece).sum(0)
     count = len(features.rows)
     scale = features.inverse_deviation(squares / count - (sums / count).square()).to(centre.dtype)
     for rows, piece in features.centred(centre):
@@ -66,6 +66,6 @@ def _standardise(features: Features, centre: Tensor, design: Tensor) -> Tensor:
 
 def _bytes_per_cell(rows: int, width: int, classes: int, dtype: torch.dtype) -> int:
     rank = min(rows, width)
-    sample = 3 * sample_size(rows, width, classes) * (rank + classes)
-    solver = 3 * width * rank + 80 * classes * rank
+    sample = sample_size(rows, width, classes) * (3 * rank + classes)
+    solver = 3 * width * rank + 60 * classes * rank
     return rows * width * dtype.itemsize + (sample + solver) * max(dtype.itemsize, 4)

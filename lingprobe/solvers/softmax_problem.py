@@ -10,6 +10,8 @@ from lingprobe.solvers.per_cell import PerCell
 from lingprobe_kernels import Operations
 from lingprobe_kernels.matmul import batched_product
 
+_DAMPING = 0.1
+
 
 @dataclass(frozen=True)
 class LabelledRows:
@@ -60,8 +62,10 @@ class SoftmaxProblem(PerCell):
         gradient[..., :-1].addcmul_(slopes, self.l2[:, None, None])
         return loss + self.l2 / 2 * slopes.square().sum((1, 2)), gradient.flatten(1)
 
-    def preconditioner(self, point: Tensor) -> ClassDiagonal:
-        return self.sample.preconditioner(self._by_class(point), self.l2)
+    def preconditioner(self, point: Tensor, gradient: Tensor) -> ClassDiagonal:
+        # Far from the optimum a full Newton step saturates the softmax, which takes dozens of steps to undo.
+        damping = _DAMPING * self.basis.shape[2] ** 0.5 * self._by_class(gradient).norm(dim=2, keepdim=True)
+        return self.sample.preconditioner(self.cells, self._by_class(point), self.l2[:, None, None] + damping)
 
     def _by_class(self, point: Tensor) -> Tensor:
         return point.unflatten(1, (self.data.classes, -1))
