@@ -47,7 +47,7 @@ def launches():
     for width in (64, 80, 128):
         shapes = (CELLS, width, width), (CELLS, width, 2), (CELLS, 15)
         yield f"ridge {width}", ridge_solve, [meta(*shape, dtype=torch.float64) for shape in shapes]
-    half = [(64, 2), (64, 17), (64, 60), (80, 17), (96, 60), (128, 17), (128, 60), (256, 17), (4096, 60), (64, 1000)]
+    half = [(64, 2), (64, 17), (64, 60), (80, 17), (96, 60), (128, 17), (128, 60), (256, 17), (4096, 60), (768, 1000)]
     cases = [(*shape, torch.float16) for shape in half] + [(64, 17, torch.float32), (768, 60, torch.float32)]
     for width, classes, dtype in cases:
         features, weights = meta(CELLS, ROWS, width, dtype=dtype), meta(2, classes, width + 1)

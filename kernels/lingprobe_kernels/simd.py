@@ -11,14 +11,15 @@ from typing import Any
 
 import numba
 import numpy
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
 FLOAT = 4
 # Four vectors of sums must fit the register file, with room for the operands.
-LANES = 64 if binding.get_host_cpu_features().get("avx512f") else 16
+LANES = 64 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else 16
 SQUARE = 16 if LANES == 64 else 8  # side of the block that `transpose_square` turns
 
 _F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby, islice
 from typing import Any
 
 import torch
@@ -39,10 +39,14 @@ def capture(
     text: EncodedText,
     layers: Sequence[int],
     with_heads: bool = True,
+    training_rows: int = 0,
     batch_tokens: int | None = None,
     advance: Callable[[int], None] = lambda rows: None,
 ) -> Activations:
-    """Layer 0 is the first block's input and layer k is block k's output; `layers` ascend."""
+    """Layer 0 is the first block's input and layer k is block k's output; `layers` ascend.
+
+    The first `training_rows` get batches of their own, so that the test text cannot touch even their rounding.
+    """
     _check_vocabulary(model, text.windows)
     rows, device = len(text.sources), model.device
     head_layers = [layer for layer in layers if with_heads and layer > 0]
@@ -62,7 +66,7 @@ def capture(
                 else anatomy.blocks[0].register_forward_pre_hook(recorder.input_hook(store, last), with_kwargs=True)
             )
         no_cache = {"use_cache": False} if anatomy.causal else {}
-        for batch in _batches(text.windows, batch_tokens or _BATCH_TOKENS[device.type]):
+        for batch in _batches(text.windows, training_rows, batch_tokens or _BATCH_TOKENS[device.type]):
             token_ids, mask = _pad(batch, device)
             recorder.aim(batch, token_ids.shape[1], device)
             with suppress(_Captured):
@@ -113,14 +117,12 @@ def _check_memory(needed: int, device: torch.device) -> None:
         )
 
 
-def _batches(windows: list[Window], batch_tokens: int) -> Iterator[list[Window]]:
+def _batches(windows: list[Window], training_rows: int, batch_tokens: int) -> Iterator[list[Window]]:
     """Windows of like length, the longest first, so that a batch too large fails at once."""
-    ordered = sorted(windows, key=lambda window: -len(window.token_ids))
-    start = 0
-    while start < len(ordered):
-        size = max(batch_tokens // len(ordered[start].token_ids), 1)
-        yield ordered[start : start + size]
-        start += size
+    for _, part in groupby(windows, lambda window: window.rows[0] < training_rows):
+        ordered = iter(sorted(part, key=lambda window: -len(window.token_ids)))
+        for longest in ordered:
+            yield [longest, *islice(ordered, max(batch_tokens // len(longest.token_ids) - 1, 0))]
 
 
 def _pad(batch: list[Window], device: torch.device) -> tuple[Tensor, Tensor]:

@@ -69,12 +69,14 @@ def load_pretrained(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
 
 @contextmanager
 def _quiet_transformers() -> Iterator[None]:
-    """Hide the report that the head's weights went unused: that is the intent."""
+    """Hide the report that the head's weights went unused, and the loading bar where there is no terminal."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
+    hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": None}))
     logging.set_verbosity_error()
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)

@@ -48,9 +48,10 @@ def run_study(
 ) -> Findings:
     layers = _layers(plan.layers, len(model.anatomy.blocks))
     text = encode(train + test, model.tokenizer, model.anatomy, plan.pool)
-    tasks, skipped = _tasks(plan, text.sources, sum(source.sentence < len(train) for source in text.sources))
+    training_rows = sum(source.sentence < len(train) for source in text.sources)
+    tasks, skipped = _tasks(plan, text.sources, training_rows)
     with progress("reading the text", len(text.sources)) as advance:
-        activations = capture(model.network, model.anatomy, text, layers, plan.heads, advance=advance)
+        activations = capture(model.network, model.anatomy, text, layers, plan.heads, training_rows, advance=advance)
     grids = _grids(activations)
     scores: list[Score] = []
     for task in tasks:

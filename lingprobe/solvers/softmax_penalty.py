@@ -40,14 +40,16 @@ def choose_penalty(problem: SoftmaxProblem, fitted_rows: int, max_iter: int) -> 
         best.iterations[walkers[gain > 0]] += solution.iterations[gain > 0]
         return gain
 
-    def walk(walkers: Tensor, places: range) -> None:
+    def walk(walkers: Tensor, places: range, least_gain: float) -> None:
         for place in places:
             if len(walkers):
-                walkers = walkers[visit(walkers, place) > _GAIN_WORTH_A_STEP]
+                walkers = walkers[visit(walkers, place) > least_gain]
 
     visit(cells, _FIRST)
-    walk(cells, range(_FIRST - 1, -1, -1))
-    walk(cells[scores.argmax(1) == _FIRST + 1], range(_FIRST + 1, len(path)))
+    walk(cells, range(_FIRST - 1, -1, -1), _GAIN_WORTH_A_STEP)
+    # Stronger penalties are cheap to try, and may lie beyond a plateau: go on until a loss stands out from the noise.
+    noise = 0.25 / len(held_out.labels) ** 0.5
+    walk(cells[scores[:, _FIRST + 1] > scores.amax(1) - noise], range(_FIRST + 1, len(path)), -noise)
     return _peak(scores, path), best
 
 
@@ -74,5 +76,7 @@ def held_out_score(data: LabelledRows, weights: Tensor, cells: Tensor) -> Tensor
         true_logits = logits.gather(1, truth)
         margins = true_logits - logits.scatter_(1, truth, -torch.inf).amax(1, keepdim=True)
         log_likelihood = torch.nn.functional.logsigmoid(margins).clamp_min(-10)
-        scores.append(((margins * _MARGIN_SHARPNESS).sigmoid() + _LOG_LOSS_WEIGHT * log_likelihood).mean((1, 2)))
+        # A strong penalty shrinks every margin, which alone must not count against it.
+        typical = margins.abs().mean(2, keepdim=True).clamp(1e-12, 1)
+        scores.append(((margins * (_MARGIN_SHARPNESS / typical)).sigmoid() + _LOG_LOSS_WEIGHT * log_likelihood).mean((1, 2)))
     return torch.cat(scores).double()

@@ -97,4 +97,4 @@ def _one_pass(
 
     out = slot * tl.num_programs(1) + split
     tl.store(losses + out, tl.sum(loss))
-    store_gradient(gradients + out * CLASSES * (WIDTH + 1), gradient, residual_sums, d, c, True, CLASSES, WIDTH)
+    store_gradient(gradients + out * CLASSES * (WIDTH + 1), gradient, residual_sums, d, c, CLASSES, WIDTH)

@@ -52,10 +52,10 @@ def store_gradient(
     residual_sums: tl.tensor,
     d: tl.tensor,
     c: tl.tensor,
-    with_intercepts: tl.tensor,
     CLASSES: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     inside = (d < WIDTH)[:, None] & (c < CLASSES)[None, :]
     tl.store(out + c[None, :] * (WIDTH + 1) + d[:, None], gradient / _RESIDUAL_SCALE, inside)
-    tl.store(out + c * (WIDTH + 1) + WIDTH, tl.sum(residual_sums, 0), (c < CLASSES) & with_intercepts)
+    if tl.min(d) == 0:
+        tl.store(out + c * (WIDTH + 1) + WIDTH, tl.sum(residual_sums, 0), c < CLASSES)

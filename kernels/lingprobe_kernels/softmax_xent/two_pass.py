@@ -147,4 +147,4 @@ def _gradient(
         gradient = add_gradient(gradient, load_features(features, n, stop, d, WIDTH), residuals)
 
     out = gradients + (slot * tl.num_programs(1) + split) * CLASSES * (WIDTH + 1)
-    store_gradient(out, gradient, residual_sums, d, c, program % WIDTH_TILES == 0, CLASSES, WIDTH)
+    store_gradient(out, gradient, residual_sums, d, c, CLASSES, WIDTH)

@@ -1,0 +1,59 @@
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports triton, as transformers does
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", params=["reference", "torch", "numba", "triton"])
+def backend(request):
+    if request.param in ("numba", "triton") and not find_spec(request.param):
+        pytest.skip(f"{request.param} is not installed")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def device(backend):
+    return torch.device("cuda" if GPU and backend != "numba" else "cpu")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(os.environ.get("LINGPROBE_SHARED", "no such folder"))
+    if not (folder / "data").is_dir():
+        pytest.skip("LINGPROBE_SHARED does not name the folder of public data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Returns the name of a hub model, or skips the test where that cannot be had."""
+    from transformers import AutoConfig
+
+    def reachable(name):
+        try:
+            AutoConfig.from_pretrained(name)
+        except OSError:
+            pytest.skip(f"{name} cannot be downloaded")
+        return name
+
+    return reachable
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    from tiny_models import tiny_model, tiny_tokenizer
+
+    folder = tmp_path_factory.mktemp("tiny-gpt2")
+    tiny_model("gpt2").save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder

@@ -1,0 +1,171 @@
+import copy
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny_models import CAUSAL, ENCODERS, sample_sentences, tiny_model, tiny_tokenizer
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModel, AutoTokenizer
+
+from lingprobe import InputError
+from lingprobe.corpus.sentence import Sentence, Word
+from lingprobe.models.capture import capture
+from lingprobe.models.encoding import encode, special_tokens
+from lingprobe.models.language_model import open_model
+
+FAMILIES = pytest.mark.parametrize("family", [*CAUSAL, *ENCODERS])
+# Written out by hand, as a check on the general rule: (blocks, output projection).
+PATHS = {
+    "gpt2": ("h", "attn.c_proj"),
+    "gpt_neox": ("layers", "attention.dense"),
+    "bert": ("encoder.layer", "attention.output.dense"),
+    "roberta": ("encoder.layer", "attention.output.dense"),
+    "distilbert": ("transformer.layer", "attention.out_lin"),
+}
+
+
+def sentence_of(text):
+    return Sentence(text, [Word(match[0], *match.span()) for match in re.finditer("[^ ]+", text)])
+
+
+def run(model, tokenizer, sentences, pool="last", layers=(0, 1, 2), dtype=None, **options):
+    opened = open_model((model, tokenizer), dtype=dtype)
+    text = encode(sentences, tokenizer, opened.anatomy, pool)
+    return capture(opened.network, opened.anatomy, text, layers, **options), text
+
+
+@FAMILIES
+def test_layers_and_heads_are_the_unmodified_models_own(family):
+    model = tiny_model(family)
+    activations, text = run(model, tiny_tokenizer(family), [sentence_of("The harbour wasn't quiet.")], "every")
+    blocks, projection = PATHS.get(family, ("layers", "self_attn.o_proj"))
+    blocks, seen = model.base_model.get_submodule(blocks), {}
+    for block in blocks:
+        # BERT's attention module goes on to add and normalise; every other ends with its projection.
+        attention = block.get_submodule(projection if "output" in projection else projection.split(".")[0])
+        for name, module in (("attention", attention), ("block", block)):
+            module.register_forward_hook(lambda _, inputs, out, key=(name, block): seen.update({key: out}))
+    (window,) = text.windows
+    positions = [span[0] for span in window.spans]
+    with torch.no_grad():
+        states = model(torch.tensor([window.token_ids]), output_hidden_states=True).hidden_states
+        seen = {key: (out[0] if isinstance(out, tuple) else out)[0, positions] for key, out in seen.items()}
+        assert_close(activations.layers[:, 0], states[0][0, positions])
+        for index, block in enumerate(blocks):
+            assert_close(activations.layers[:, index + 1], seen["block", block])
+            projected = block.get_submodule(projection)(activations.heads[:, index].flatten(1))
+            assert_close(projected, seen["attention", block])
+    assert activations.heads.shape[2] == model.config.num_attention_heads
+    assert (len(window.token_ids) - 1 == positions[-1]) == (family in CAUSAL)
+
+
+@FAMILIES
+@pytest.mark.parametrize("pool", ["last", "mean"])
+def test_batched_and_one_by_one_agree(family, pool):
+    arguments = tiny_model(family), tiny_tokenizer(family, padding_side="left"), sample_sentences()[:12], pool
+    (batched, _), (alone, _) = run(*arguments), run(*arguments, batch_tokens=1)
+    assert_close((batched.layers, batched.heads), (alone.layers, alone.heads), rtol=1e-4, atol=1e-4)
+
+
+def test_mean_pooling_averages_a_words_tokens():
+    arguments = tiny_model("gpt2"), tiny_tokenizer(), [sentence_of("zyxwv a")]
+    (words, _), (tokens, _) = run(*arguments, "mean"), run(*arguments, "every")
+    assert len(tokens.layers) > 4
+    assert_close(words.heads[0], tokens.heads[:-1].mean(0))
+
+
+def test_chosen_layers_match_the_full_run():
+    arguments = tiny_model("llama"), tiny_tokenizer(), sample_sentences()[:3]
+    (full, _), (some, _), (first, _) = run(*arguments), run(*arguments, layers=[0, 1]), run(*arguments, layers=[0])
+    assert_close((some.layers, some.heads, first.layers), (full.layers[:, :2], full.heads[:, :1], full.layers[:, :1]))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert", "roberta"])
+def test_text_longer_than_the_context(family):
+    sentence = sentence_of(" ".join(f"word{number}" for number in range(500)))
+    tokenizer = tiny_tokenizer(family)
+    activations, text = run(tiny_model(family), tokenizer, [sentence])
+    assert sorted(row for window in text.windows for row in window.rows) == list(range(500))
+    assert activations.layers.isfinite().all()
+    for window in text.windows:
+        for row, span in zip(window.rows, window.spans, strict=True):
+            assert tokenizer.decode(window.token_ids[span[0]])[-1] == sentence.words[row].form[-1]
+            assert span[0] > 25 or row < 25
+
+
+def test_special_tokens_in_a_sentence_are_text():
+    for family, literal in (("gpt2", "<|endoftext|>"), ("bert", "[SEP]")):
+        tokenizer = tiny_tokenizer(family)
+        _, text = run(tiny_model(family), tokenizer, [sentence_of(f"a {literal} b")])
+        assert text.windows[0].token_ids.count(tokenizer.convert_tokens_to_ids(literal)) == 1
+
+
+def test_words_without_tokens_are_counted():
+    _, text = run(tiny_model("bert"), tiny_tokenizer("bert"), [sentence_of("a \u200b b"), sentence_of("\ufffd")])
+    assert ([source.word.form for source in text.sources], text.words_without_tokens) == (["a", "b"], 2)
+
+
+def test_the_start_token():
+    assert special_tokens(tiny_tokenizer(bos_token="<|im_start|>", eos_token="<|im_start|>"), True) == ([0], [])
+    assert special_tokens(tiny_tokenizer("bert"), causal=True) == ([2], [])
+    assert special_tokens(tiny_tokenizer("bert"), causal=False) == ([2], [3])
+
+
+def test_a_chat_model_does_not_start_with_a_turn(hub):
+    tokenizer = AutoTokenizer.from_pretrained(hub("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    assert tokenizer.decode(special_tokens(tokenizer, causal=True)[0]) == "<|endoftext|>"
+
+
+def test_the_callers_model_comes_back_unchanged():
+    model = tiny_model("gpt2").bfloat16().train()
+    before = copy.deepcopy(model)
+    first, second = (run(model, tiny_tokenizer(), sample_sentences()[:3])[0].layers for _ in range(2))
+    assert torch.equal(first, second)  # no dropout
+    assert first.dtype == torch.float32
+    assert repr(model) == repr(before)
+    assert all(module.training and not module._forward_hooks for module in model.modules())
+    assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+
+
+def test_bf16_follows_fp32():
+    arguments = tiny_model("llama"), tiny_tokenizer(), sample_sentences()[:3], "mean"
+    half, full = run(*arguments, dtype="bf16")[0].layers, run(*arguments)[0].layers
+    assert half.dtype == torch.bfloat16
+    assert (half - full).norm() < 0.03 * full.norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("t5", {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}),
+        ("mamba", {"hidden_size": 8, "num_hidden_layers": 2}),
+        ("albert", {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8}),
+        ("vit", {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8}),
+    ],
+)
+def test_unsupported_architectures(family, options):
+    model = AutoModel.from_config(AutoConfig.for_model(family, **options))
+    with pytest.raises(InputError, match=f"unsupported architecture {type(model).__name__}"):
+        open_model((model, tiny_tokenizer()))
+
+
+def test_a_checkpoint_with_missing_weights_is_refused(tmp_path):
+    tiny_model("gpt2").save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    kept = {name: weight.clone() for name, weight in weights.items() if "h.1.attn" not in name}
+    save_file(kept, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match="lacks 4 of its weights"):
+        open_model(tmp_path)
+
+
+def test_a_tokenizer_of_another_model_is_refused():
+    with pytest.raises(InputError, match="only 50 embeddings"):
+        run(tiny_model("gpt2", vocab_size=50), tiny_tokenizer(), sample_sentences()[:1])
+
+
+def test_activations_that_cannot_fit_are_refused_at_once(monkeypatch):
+    monkeypatch.setattr("lingprobe.models.capture.free_bytes", lambda device: 100)
+    with pytest.raises(InputError, match="fewer layers"):
+        run(tiny_model("gpt2"), tiny_tokenizer(), sample_sentences()[:1])

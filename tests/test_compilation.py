@@ -1,0 +1,28 @@
+"""The real Triton launches compile for A100 and H100 cards, within their budgets."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+SHARED_MEMORY = 99 * 1024  # a consumer card's; sm_80 has 163 KB and sm_90 227 KB
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_launches_compile_within_budget(capability):
+    script = Path(__file__).with_name("compile_launches.py")
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(script.parents[1] / "kernels"), *filter(None, sys.path)])
+    command = [sys.executable, script, str(capability)]
+    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    kernels = [json.loads(line) for line in output.splitlines()]
+    assert {kernel["kernel"] for kernel in kernels} >= {"_moments", "_ridge_solve", "_one_pass", "_logits", "_gradient"}
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_MEMORY, kernel
+        assert kernel["spilled"] == 0, kernel
+        assert kernel["tensor_cores"] or not kernel["case"].startswith(("moments", "softmax")), kernel

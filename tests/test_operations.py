@@ -1,0 +1,146 @@
+"""Every back end's operations against the reference. Triton runs on a GPU, or else in its interpreter."""
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from lingprobe_kernels import BackendError, operations
+
+REFERENCE = operations("reference", torch.device("cpu"))
+GUARD = 12345.0
+
+
+@pytest.fixture(scope="module", autouse=True)
+def guarded_buffers():
+    """New buffers start as NaN between guards, so that a missed or a stray store shows."""
+    made, unguarded = [], torch.Tensor.new_empty
+
+    def new_empty(self, *shape, **options):
+        if options:  # the interpreter's own call
+            return unguarded(self, *shape, **options)
+        whole = self.new_full((torch.Size(shape).numel() + 128,), GUARD)
+        made.append(whole)
+        return whole[64:-64].fill_(torch.nan).view(shape)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "new_empty", new_empty)
+        yield
+    assert all((whole[:64] == GUARD).all() and (whole[-64:] == GUARD).all() for whole in made)
+
+
+@settings(max_examples=10)
+@given(
+    rows=st.integers(1, 150),
+    cells=st.integers(1, 3),
+    width=st.integers(1, 70),
+    targets=st.integers(1, 3),
+    dtype=st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64]),
+)
+@example(rows=600, cells=2, width=64, targets=2, dtype=torch.float32)
+@example(rows=70, cells=1, width=130, targets=35, dtype=torch.bfloat16)
+@example(rows=4200, cells=1, width=33, targets=2, dtype=torch.float32)
+def test_moments(backend, device, rows, cells, width, targets, dtype):
+    torch.manual_seed(rows)
+    features = (torch.randn(cells, 2 * rows, width + 1) + 50).to(device, dtype).transpose(0, 1)[..., 1:]
+    precision = torch.promote_types(dtype, torch.float32)
+    chosen = torch.randperm(2 * rows)[:rows].to(device)
+    arguments = features, chosen, features[0].to(precision), torch.randn(rows, targets).to(device, precision)
+    error = rows * (1e-13 if dtype == torch.float64 else 5e-6)
+    assert_close(operations(backend, device).moments(*arguments), REFERENCE.moments(*arguments), rtol=0, atol=error)
+
+
+@settings(max_examples=6)
+@given(width=st.integers(1, 40), targets=st.integers(1, 2), penalties=st.integers(1, 2))
+@example(width=64, targets=1, penalties=1)
+@example(width=80, targets=1, penalties=1)
+@example(width=128, targets=1, penalties=1)
+@example(width=150, targets=3, penalties=7)
+@example(width=5, targets=1, penalties=7)
+@example(width=5, targets=20, penalties=2)
+def test_ridge_solve(backend, device, width, targets, penalties):
+    torch.manual_seed(width)
+    data = torch.randn(2, width // 2 + 1, width).double().to(device)
+    gram, cross = data.mT @ data / width, torch.randn(2, width, targets).to(data)
+    l2 = 10 ** (-5 * torch.rand(2, penalties)).to(data)
+    solved = operations(backend, device).ridge_solve(gram, cross, l2)
+    assert_close(gram[:, None] @ solved + l2[..., None, None] * solved, cross[:, None].expand_as(solved))
+
+
+@pytest.mark.parametrize("penalties", [1, 7])
+def test_an_indefinite_system_gives_nan_and_spares_the_others(backend, device, penalties):
+    gram = torch.tensor([[[1.0, 2.0], [2.0, 1.0]], [[1.0, 0.0], [0.0, 1.0]]]).double().to(device)
+    solved = operations(backend, device).ridge_solve(gram, gram.new_ones(2, 2, 1), gram.new_full((2, penalties), 0.25))
+    assert solved[0].isnan().all()
+    assert_close(solved[1], torch.full_like(solved[1], 0.8))
+
+
+def check_xent(ops, features, classes, spread):
+    _, rows, width = features.shape
+    labels, cells = torch.randint(classes, (rows,)).to(features.device), torch.tensor([2, 0]).to(features.device)
+    weights = (torch.randn(2, classes, width + 1) * spread / width**0.5).to(features.device)
+    weights = weights.to(torch.promote_types(features.dtype, torch.float32))
+    loss, gradient = ops.softmax_xent(features, labels, weights, cells)
+    true_loss, true_gradient = REFERENCE.softmax_xent(features, labels, weights.double(), cells)
+    assert_close(loss, true_loss, rtol=2e-6, atol=2e-6 * spread)
+    # With fp16 features each residual is rounded to 11 bits before the rows are averaged.
+    error = 2e-3 / rows**0.5 if features.dtype == torch.float16 else 2e-6 * spread
+    assert_close(gradient.double(), true_gradient, rtol=0, atol=error)
+
+
+@settings(max_examples=12)
+@given(rows=st.integers(1, 200), width=st.integers(1, 140), classes=st.integers(2, 70), spread=st.sampled_from([1, 60]))
+@example(rows=1100, width=64, classes=17, spread=1)
+@example(rows=130, width=128, classes=64, spread=1)
+@example(rows=600, width=200, classes=2, spread=1)
+@example(rows=70, width=80, classes=1000, spread=1)
+@example(rows=40, width=4096, classes=3, spread=1)
+def test_softmax_xent(backend, device, rows, width, classes, spread):
+    torch.manual_seed(rows)
+    ops = operations(backend, device)
+    features = torch.full((3, rows + 5, width), torch.nan, dtype=ops.feature_dtype, device=device)[:, 2:-3]
+    check_xent(ops, features.copy_(torch.randn(features.shape)), classes, spread)
+
+
+@pytest.mark.parametrize(("rows", "width", "classes"), [(150, 64, 17), (70, 70, 40)])
+def test_softmax_xent_takes_fp32_features(backend, device, rows, width, classes):
+    torch.manual_seed(0)
+    check_xent(operations(backend, device), torch.randn(3, rows, width).to(device), classes, spread=1)
+
+
+def test_torch_xent_in_pieces():
+    torch.manual_seed(0)
+    check_xent(operations("torch", torch.device("cpu")), torch.randn(3, 5000, 768), 17, spread=1)
+
+
+def test_the_reference_gradient_is_autograds():
+    torch.manual_seed(0)
+    features, labels = torch.randn(1, 30, 4).double(), torch.randint(3, (30,))
+    weights = torch.randn(1, 3, 5).double().requires_grad_()
+    expected = torch.nn.functional.cross_entropy(features[0] @ weights[0, :, :4].T + weights[0, :, 4], labels)
+    loss, gradient = REFERENCE.softmax_xent(features, labels, weights.detach(), torch.tensor([0]))
+    assert_close((loss[0], gradient), (expected, *torch.autograd.grad(expected, weights)))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_triton_addresses_more_than_2_to_the_31_elements():
+    ops, rows = operations("triton", torch.device("cuda")), 2**24 + 1
+    features = torch.zeros(3, rows, 64, dtype=torch.float16, device="cuda")
+    features[2, -1] = 2
+    labels, last = torch.zeros(rows, dtype=torch.long, device="cuda"), torch.tensor([2], device="cuda")
+    _, gradient = ops.softmax_xent(features, labels, torch.zeros(1, 2, 65, device="cuda"), last)
+    assert_close(gradient[0, 1, :64] * rows, torch.ones(64, device="cuda"))
+    centre, ones = torch.zeros(3, 64, device="cuda"), torch.ones(1, 1, device="cuda")
+    gram, _ = ops.moments(features.transpose(0, 1), labels[:1] + rows - 1, centre, ones)
+    assert (gram[2] == 4).all()
+
+
+def test_a_backend_that_cannot_run_is_an_error(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    with pytest.raises(BackendError, match="needs a GPU"):
+        operations("triton", torch.device("cpu"))
+    with pytest.raises(BackendError, match="numba backend"):
+        operations("numba", torch.device("cuda"))
+    assert operations("auto", torch.device("cuda")).name == "triton"

@@ -1,0 +1,153 @@
+"""Every back end reaches the optimum that float64 scikit-learn finds."""
+
+import numpy
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from oracles import host, ridge_objective, ridge_optimum, softmax_objective, softmax_optimum
+from scipy.stats import spearmanr
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from lingprobe import RidgeProbe, SoftmaxProbe
+from lingprobe.solvers.holdout import hold_out
+from lingprobe.solvers.metrics import spearman
+
+CASES = "plain", "constant", "duplicate", "far mean", "wide", "separable", "seen once", "binary", "outliers", "99 to 1"
+
+
+def make_case(name, seed=0):
+    """Features [rows, 2, width] in fp32, class numbers, and a regression target."""
+    torch.manual_seed(seed)
+    rows, width = (30, 50) if name == "wide" else (120, 9)
+    labels = torch.arange(rows) % (2 if name == "binary" else 4)
+    if name == "seen once":
+        labels[7] = 4
+    if name == "99 to 1":
+        labels = (torch.arange(rows) == 5).long()
+    X = torch.randn(rows, 2, width) + torch.randn(5, 2, width)[labels] * (8 if name == "separable" else 0.7)
+    target = X[:, 0, 0] + X[:, 1, 1] + torch.randn(rows)
+    if name == "constant":
+        X[:, 0, 2], X[:, 1] = 0.1, 1234.567
+    if name == "duplicate":
+        X[..., 3], X[..., 4] = X[..., 0], -3 * X[..., 0]
+    if name == "far mean":
+        X += 10_000
+    if name == "outliers":
+        X[::17] *= 300
+    return X, labels, target
+
+
+def assert_softmax_optimal(X, y, probe):
+    assert probe.converged_.all()
+    for cell, l2 in enumerate(probe.l2_.tolist()):
+        ours = softmax_objective(X[:, cell], y, probe.coef_[cell], probe.intercept_[cell], l2)
+        assert ours == pytest.approx(softmax_optimum(X[:, cell], y, l2), abs=1e-4)
+
+
+def assert_ridge_optimal(X, y, probe):
+    assert probe.converged_.all()
+    for cell, l2 in enumerate(probe.l2_.tolist()):
+        ours = ridge_objective(X[:, cell], y, probe.coef_[cell], probe.intercept_[cell], l2)
+        assert ours == pytest.approx(ridge_optimum(X[:, cell], y, l2), abs=1e-4)
+
+
+@pytest.mark.parametrize("l2", [1e-2, 1e-5])
+@pytest.mark.parametrize("case", CASES)
+def test_hard_cases(backend, device, case, l2):
+    X, labels, target = make_case(case)
+    assert_softmax_optimal(X, labels, SoftmaxProbe(l2, backend).fit(X.to(device), labels))
+    assert_ridge_optimal(X, target, RidgeProbe(l2, backend).fit(X.to(device), target))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+def test_every_input_dtype(backend, device, dtype):
+    X, labels, target = make_case("plain")
+    X = (X * (70_000 if dtype == torch.bfloat16 else 5000)).to(dtype)  # the squares overflow fp16
+    assert_softmax_optimal(X, labels, SoftmaxProbe(1e-3, backend).fit(X.to(device), labels))
+    assert_ridge_optimal(X, target, RidgeProbe(1e-3, backend).fit(X.to(device), target))
+
+
+def test_auto_ends_at_the_optimum_for_the_penalty_it_chose(backend, device):
+    X, labels, target = make_case("seen once")
+    assert_softmax_optimal(X, labels, SoftmaxProbe(backend=backend).fit(X.to(device), labels))
+    assert_ridge_optimal(X, target, RidgeProbe(backend=backend).fit(X.to(device), target))
+
+
+def test_a_penalty_too_weak_for_fp16(backend, device):
+    X, labels, _ = make_case("plain")
+    assert_softmax_optimal(X, labels, SoftmaxProbe(1e-7, backend).fit(X.to(device), labels))
+
+
+def test_a_class_only_in_the_test_rows_counts_as_missed(backend, device):
+    X, labels, _ = make_case("separable")
+    X = X.to(device)
+    probe = SoftmaxProbe(1e-3, backend).fit(X[labels < 3], labels[labels < 3])
+    assert probe.score(X, labels).tolist() == [0.75, 0.75]
+
+
+@given(seed=st.integers(0, 10**6), case=st.sampled_from(CASES), exponent=st.floats(-5, 1))
+def test_random_problems(seed, case, exponent):
+    X, labels, target = make_case(case, seed)
+    assert_softmax_optimal(X, labels, SoftmaxProbe(10**exponent).fit(X, labels))
+    assert_ridge_optimal(X, target, RidgeProbe(10**exponent).fit(X, target))
+
+
+def test_ridge_predictions_survive_a_nearly_singular_system(backend, device):
+    X, _, target = make_case("wide")
+    unseen = make_case("wide", seed=1)[0]
+    predicted = RidgeProbe(1e-8, backend).fit(X.to(device), target).predict(unseen.to(device))
+    exact = make_pipeline(StandardScaler(), Ridge(30e-8, solver="svd")).fit(host(X[:, 0]), host(target))
+    numpy.testing.assert_allclose(host(predicted[:, 0]), exact.predict(host(unseen[:, 0])), atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [SoftmaxProbe, RidgeProbe])
+def test_auto_penalises_each_cell_by_its_own_needs(kind):
+    torch.manual_seed(0)
+    X = torch.randn(1500, 2, 60)
+    signal = X[:, 0, 0].clone()
+    X[:, 0, 0] = X[:, 0, 1] + 0.1 * signal  # only large, opposed weights recover it
+    X[:, 1, :] += 0.1 * signal[:, None]  # faint and spread out
+    l2 = kind().fit(X, signal > 0 if kind is SoftmaxProbe else signal).l2_
+    assert l2[0] <= 1e-3
+    assert l2[1] >= 1e-2
+
+
+def test_ridge_auto_is_the_held_out_best():
+    X, _, target = make_case("plain")
+    groups, path = torch.arange(120) // 6, numpy.logspace(-5, 2, 15)
+    kept, held = hold_out(groups, 0.2, 0)
+    Z, y = StandardScaler().fit_transform(host(X[:, 0])), host(target)
+    scores = [Ridge(len(kept) * l2).fit(Z[kept], y[kept]).score(Z[held], y[held]) for l2 in path]
+    assert RidgeProbe().fit(X, target, groups=groups).l2_[0] == pytest.approx(path[numpy.argmax(scores)])
+
+
+def test_reduced_precision_settings_of_the_caller_do_not_reach_the_solver():
+    X, labels, _ = make_case("wide")
+    plain = SoftmaxProbe(1e-4).fit(X, labels).coef_
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu"):
+            assert torch.equal(SoftmaxProbe(1e-4).fit(X, labels).coef_, plain)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@given(st.lists(st.integers(0, 30), min_size=2).filter(lambda groups: len(set(groups)) > 1), st.integers(0, 99))
+def test_groups_are_held_out_whole(groups, seed):
+    groups = torch.tensor(groups)
+    kept, held = hold_out(groups, 0.2, seed)
+    assert sorted(kept.tolist() + held.tolist()) == list(range(len(groups)))
+    assert min(len(kept), len(held)) > 0
+    assert not torch.isin(groups[kept], groups[held]).any()
+
+
+@given(st.integers(0, 10**6))
+def test_spearman_with_ties(seed):
+    torch.manual_seed(seed)
+    predicted, truth = torch.randint(6, (40, 2, 1)).float(), torch.randint(4, (40, 1)).double()
+    expected = [spearmanr(predicted[:, cell, 0], truth[:, 0]).statistic for cell in range(2)]
+    assert spearman(predicted, truth).tolist() == pytest.approx(expected)
