@@ -106,13 +106,12 @@ def test_ridge_predictions_survive_a_nearly_singular_system(backend, device):
 @pytest.mark.parametrize("kind", [SoftmaxProbe, RidgeProbe])
 def test_auto_penalises_each_cell_by_its_own_needs(kind):
     torch.manual_seed(0)
-    X = torch.randn(1500, 2, 60)
+    X = torch.randn(1000, 2, 200)
     signal = X[:, 0, 0].clone()
     X[:, 0, 0] = X[:, 0, 1] + 0.1 * signal  # only large, opposed weights recover it
-    X[:, 1, :] += 0.1 * signal[:, None]  # faint and spread out
+    X[:, 1, :] += 0.07 * signal[:, None]  # faint and spread out, so that a weak penalty overfits
     l2 = kind().fit(X, signal > 0 if kind is SoftmaxProbe else signal).l2_
-    assert l2[0] <= 1e-3
-    assert l2[1] >= 1e-2
+    assert l2[0] < 1e-2 < l2[1]
 
 
 def test_ridge_auto_is_the_held_out_best():

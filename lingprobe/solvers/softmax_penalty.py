@@ -15,7 +15,7 @@ _FIRST = _PATH.index(1e-2)
 _LOOSE_TOLERANCE = 1e-2
 _GAIN_WORTH_A_STEP = 2e-4
 _MARGIN_SHARPNESS = 10.0
-_LOG_LOSS_WEIGHT = 0.01
+_LOG_LOSS_WEIGHT = 2.0
 
 
 def choose_penalty(problem: SoftmaxProblem, fitted_rows: int, max_iter: int) -> tuple[Tensor, Solution]:
@@ -64,7 +64,8 @@ def _peak(scores: Tensor, path: Tensor) -> Tensor:
 def held_out_score(data: LabelledRows, weights: Tensor, cells: Tensor) -> Tensor:
     """Accuracy, with near misses and narrow wins counted in part, which makes it far less noisy.
 
-    Log-loss alone prefers penalties that cost accuracy. A little of it breaks ties where accuracy is flat.
+    Log-loss alone prefers penalties that cost accuracy. It counts in proportion to accuracy's sampling
+    error, and so decides where accuracy is flat or the rows are few.
     """
     _, rows, width = data.design.shape
     step = max(piece_size(cells.device) // (rows * max(width, data.classes)), 1)
@@ -78,5 +79,9 @@ def held_out_score(data: LabelledRows, weights: Tensor, cells: Tensor) -> Tensor
         log_likelihood = torch.nn.functional.logsigmoid(margins).clamp_min(-10)
         # A strong penalty shrinks every margin, which alone must not count against it.
         typical = margins.abs().mean(2, keepdim=True).clamp(1e-12, 1)
-        scores.append(((margins * (_MARGIN_SHARPNESS / typical)).sigmoid() + _LOG_LOSS_WEIGHT * log_likelihood).mean((1, 2)))
+        scores.append(
+            ((margins * (_MARGIN_SHARPNESS / typical)).sigmoid() + _LOG_LOSS_WEIGHT / rows**0.5 * log_likelihood).mean(
+                (1, 2)
+            )
+        )
     return torch.cat(scores).double()
