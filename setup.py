@@ -8,5 +8,10 @@ from setuptools import find_packages, setup
 setup(
     packages=find_packages(include=["lingprobe", "lingprobe.*"]) + find_packages("kernels"),
     package_dir={"lingprobe": "lingprobe", "lingprobe_kernels": "kernels/lingprobe_kernels"},
-    package_data={"lingprobe": ["py.typed"], "lingprobe.corpus": ["sample.conllu"], "lingprobe_kernels": ["py.typed"]},
+    package_data={
+        "lingprobe": ["py.typed"],
+        "lingprobe.corpus": ["sample.conllu"],
+        "lingprobe.steering": ["topics/*.txt"],
+        "lingprobe_kernels": ["py.typed"],
+    },
 )

@@ -1,4 +1,4 @@
-"""Linear probes on every layer and attention head of a language model."""
+"""Probe every layer and attention head of a language model, and steer what it writes."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -11,12 +11,31 @@ if TYPE_CHECKING:
     from lingprobe.estimators.ridge import RidgeProbe
     from lingprobe.estimators.softmax import SoftmaxProbe
     from lingprobe.report.report import Report
+    from lingprobe.steering.drop_in import perturb_past
+    from lingprobe.steering.heads import AttributeHead
+    from lingprobe.steering.samples import Sample
+    from lingprobe.steering.steerer import Steerer
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Report", "RidgeProbe", "SoftmaxProbe", "fit_probe", "probe"]
+__all__ = [
+    "AttributeHead",
+    "InputError",
+    "Report",
+    "RidgeProbe",
+    "Sample",
+    "SoftmaxProbe",
+    "Steerer",
+    "fit_probe",
+    "perturb_past",
+    "probe",
+]
 
 # Imported on first use, so that `lingprobe --help` does not wait for torch.
 _HOMES = {
+    "AttributeHead": "steering.heads",
+    "Sample": "steering.samples",
+    "Steerer": "steering.steerer",
+    "perturb_past": "steering.drop_in",
     "Report": "report.report",
     "RidgeProbe": "estimators.ridge",
     "SoftmaxProbe": "estimators.softmax",

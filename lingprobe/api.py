@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from lingprobe import defaults
+from lingprobe.backend import operations_for
 from lingprobe.corpus.alignment import POOLS
 from lingprobe.errors import require_choice
 from lingprobe.models.language_model import ModelSource, device_for, open_model
@@ -44,7 +45,7 @@ def probe(
     # Whatever can be refused is refused before the model loads.
     require_choice("pool", pool, POOLS)
     plan = Plan(task_names(tasks), TaskOptions(ambig_min), layers, heads, pool, Settings(l2, backend, seed))
-    plan.settings.operations(device_for(model, device))
+    operations_for(backend, device_for(model, device))
     train_sentences, test_sentences = read_splits(data, test, seed)
     if out is not None:
         require_writable(Path(out))

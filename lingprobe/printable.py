@@ -3,8 +3,11 @@
 import unicodedata
 
 
-def printable(text: str) -> str:
-    """Control characters are spelled out, so that none can move the cursor or start an escape sequence."""
+def printable(text: str, keep: str = "") -> str:
+    """Control characters are spelled out, so that none can start an escape sequence; all but those in `keep`."""
     return "".join(
-        ascii(character)[1:-1] if unicodedata.category(character) in ("Cc", "Cs") else character for character in text
+        ascii(character)[1:-1]
+        if unicodedata.category(character) in ("Cc", "Cs") and character not in keep
+        else character
+        for character in text
     )

@@ -13,7 +13,8 @@ pytest.importorskip("numba")
 ROOT = Path(__file__).parents[1]
 CHECK = """
 import torch
-from lingprobe_kernels import operations, simd
+from lingprobe_kernels import operations
+from lingprobe_kernels.cpu import simd
 torch.manual_seed(0)
 torch.set_num_threads({threads})
 cpu = torch.device("cpu")

@@ -3,16 +3,22 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lingprobe_kernels.moments import reference as reference_moments
+from lingprobe_kernels.cache_attention import reference as attention
+from lingprobe_kernels.frozen_product import reference as product
+from lingprobe_kernels.kv_step import reference as kv_step
+from lingprobe_kernels.moments import reference as moments
 from lingprobe_kernels.moments import tuned as tuned_moments
-from lingprobe_kernels.ridge import reference as reference_ridge
+from lingprobe_kernels.ridge import reference as ridge
 from lingprobe_kernels.ridge import tuned as tuned_ridge
-from lingprobe_kernels.softmax_xent import reference as reference_xent
+from lingprobe_kernels.softmax_xent import reference as xent
 from lingprobe_kernels.softmax_xent import tuned as tuned_xent
+from lingprobe_kernels.steering_loss import reference as steering_loss
+from lingprobe_kernels.steering_loss import tuned as tuned_steering_loss
 
 BACKENDS = ("auto", "triton", "numba", "torch", "reference")
 
@@ -28,12 +34,36 @@ class Operations:
     moments: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
     ridge_solve: Callable[[Tensor, Tensor, Tensor], Tensor]
     softmax_xent: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    frozen_product: Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]
+    cache_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, attention.Scoring], Tensor]
+    cache_attention_backward: Callable[
+        [Tensor, Tensor, Tensor, Tensor, attention.Scoring, Tensor, bool], tuple[Tensor, Tensor, Tensor]
+    ]
+    kv_step: Callable[[Tensor, Tensor, Tensor, Tensor, kv_step.StepRule], None]
+    steering_loss: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
 
 
 _REFERENCE = Operations(
-    "reference", torch.float64, reference_moments.moments, reference_ridge.ridge_solve, reference_xent.softmax_xent
+    name="reference",
+    feature_dtype=torch.float64,
+    moments=moments.moments,
+    ridge_solve=ridge.ridge_solve,
+    softmax_xent=xent.softmax_xent,
+    frozen_product=product.frozen_product,
+    cache_attention=attention.cache_attention,
+    cache_attention_backward=attention.cache_attention_backward,
+    kv_step=kv_step.kv_step,
+    steering_loss=steering_loss.steering_loss,
 )
-_TORCH = Operations("torch", torch.float32, tuned_moments.moments, tuned_ridge.ridge_solve, tuned_xent.softmax_xent)
+_TORCH = replace(
+    _REFERENCE,
+    name="torch",
+    feature_dtype=torch.float32,
+    moments=tuned_moments.moments,
+    ridge_solve=tuned_ridge.ridge_solve,
+    softmax_xent=tuned_xent.softmax_xent,
+    steering_loss=tuned_steering_loss.steering_loss,
+)
 
 
 def operations(backend: str, device: torch.device) -> Operations:
@@ -52,9 +82,14 @@ def operations(backend: str, device: torch.device) -> Operations:
 def _numba(device: torch.device) -> Operations:
     if device.type != "cpu":
         raise BackendError(f"the numba backend runs on the CPU, but the data is on {device}")
+    from lingprobe_kernels.cache_attention.fused_loop import cache_attention, cache_attention_backward
+    from lingprobe_kernels.frozen_product.fused_loop import frozen_product
+    from lingprobe_kernels.kv_step.fused_loop import kv_step
     from lingprobe_kernels.softmax_xent.fused_loop import softmax_xent
 
-    return replace(_TORCH, name="numba", softmax_xent=softmax_xent)
+    return _overriding(
+        _TORCH, "numba", softmax_xent, frozen_product, cache_attention, cache_attention_backward, kv_step
+    )
 
 
 def _triton(device: torch.device) -> Operations:
@@ -62,8 +97,17 @@ def _triton(device: torch.device) -> Operations:
 
     if device.type != "cuda" and not triton.knobs.runtime.interpret:
         raise BackendError(f"the triton backend needs a GPU (or TRITON_INTERPRET=1), but the data is on {device}")
+    from lingprobe_kernels.cache_attention.kernel import cache_attention, cache_attention_backward
+    from lingprobe_kernels.kv_step.kernel import kv_step
     from lingprobe_kernels.moments.kernel import moments
     from lingprobe_kernels.ridge.kernel import ridge_solve
     from lingprobe_kernels.softmax_xent.kernel import softmax_xent
+    from lingprobe_kernels.steering_loss.kernel import steering_loss
 
-    return Operations("triton", torch.float16, moments, ridge_solve, softmax_xent)
+    kernels = moments, ridge_solve, softmax_xent, cache_attention, cache_attention_backward, kv_step, steering_loss
+    return replace(_overriding(_TORCH, "triton", *kernels), feature_dtype=torch.float16)
+
+
+def _overriding(base: Operations, name: str, *functions: Any) -> Operations:
+    """Each function takes the place of the operation that it is named for."""
+    return replace(base, name=name, **{function.__name__: function for function in functions})

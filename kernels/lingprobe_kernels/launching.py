@@ -1,9 +1,10 @@
-"""Shape arithmetic that the Triton launchers share."""
+"""What the Triton kernels and their launchers share."""
 
 from contextlib import AbstractContextManager
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 # Several programs for each multiprocessor of the largest cards, so that the last wave is mostly full.
@@ -25,3 +26,9 @@ def split_rows(rows: int, programs: int, block: int, fewest: int, most: int) -> 
 def on_device_of(tensor: Tensor) -> AbstractContextManager[object]:
     """Triton launches on the current GPU, whichever one its arguments are on."""
     return torch.cuda.device(tensor.device.index if tensor.is_cuda else -1)
+
+
+@triton.jit
+def load_rows(matrix: tl.tensor, n: tl.tensor, stop: tl.tensor, d: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    inside = (n < stop)[:, None] & (d < WIDTH)[None, :]
+    return tl.load(matrix + n.to(tl.int64)[:, None] * WIDTH + d[None, :], inside, 0.0)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from lingprobe import __version__
-from lingprobe.cli import probe
+from lingprobe.cli import probe, steer
 from lingprobe.errors import InputError
 from lingprobe.printable import printable
 
@@ -18,10 +18,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="lingprobe", description="Probe the layers and attention heads of a language model.")
+    parser = _Parser(prog="lingprobe", description="Probe and steer language models.")
     parser.add_argument("--version", action="version", version=f"lingprobe {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    probe.configure(commands.add_parser("probe", help=probe.SUMMARY, description=probe.SUMMARY))
+    for name, command in {"probe": probe, "steer": steer}.items():
+        command.configure(commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY))
     try:
         options = vars(parser.parse_args(arguments))
         options.pop("run")(**options)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lingprobe import defaults
+from lingprobe.cli.machine_options import add_machine_options
 from lingprobe.printable import printable
 
 SUMMARY = "fit linear probes on every layer and attention head"
@@ -32,9 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the share of a second tag that makes a word ambiguous (default: %(default)s)",
     )
     add("--out", metavar="DIR", help=f"for results.csv and the heatmaps (default: a new {_DEFAULT_FOLDER} folder)")
-    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    add("--dtype", help="fp32, bf16, fp16 or fp64 (default: fp32 on a CPU, the checkpoint's own on a GPU)")
-    add("--backend", default="auto", help="auto (default), triton, numba, torch or reference")
+    add_machine_options(parser)
     add("--seed", type=int, default=0, help="for the splits (default: 0)")
 
 

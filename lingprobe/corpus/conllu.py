@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lingprobe.corpus.sentence import Sentence, Word
+from lingprobe.corpus.text_files import read_text
 from lingprobe.errors import InputError
 
 SAMPLE_CORPUS = Path(__file__).with_name("sample.conllu")
@@ -31,14 +32,7 @@ class _Malformed(Exception):
 
 def read_conllu(path: str | Path) -> list[Sentence]:
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from error
-    try:
-        sentences = [_sentence(lines, document) for lines, document in _blocks(text)]
+        sentences = [_sentence(lines, document) for lines, document in _blocks(read_text(path))]
     except _Malformed as error:
         raise InputError(f"{path}:{error}") from None
     if not sentences:

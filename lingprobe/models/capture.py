@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from lingprobe.errors import InputError
 from lingprobe.models.anatomy import Anatomy
-from lingprobe.models.encoding import EncodedText, Window
+from lingprobe.models.encoding import EncodedText, Window, require_known_tokens
 from lingprobe_kernels.memory import allocate, free_bytes
 
 # A CPU is fastest while a batch's activations stay in cache; a GPU needs more to be kept busy.
@@ -47,7 +47,7 @@ def capture(
 
     The first `training_rows` get batches of their own, so that the test text cannot touch even their rounding.
     """
-    _check_vocabulary(model, text.windows)
+    require_known_tokens((max(window.token_ids) for window in text.windows), len(model.get_input_embeddings().weight))
     rows, device = len(text.sources), model.device
     head_layers = [layer for layer in layers if with_heads and layer > 0]
     shapes = (rows, len(layers), anatomy.width), (rows, len(head_layers), anatomy.heads, anatomy.head_width)
@@ -100,13 +100,6 @@ class _Recorder:
         store.index_copy_(0, self.rows, pooled.to(store.dtype))
         if last:
             raise _Captured
-
-
-def _check_vocabulary(model: Any, windows: list[Window]) -> None:
-    known = len(model.get_input_embeddings().weight)
-    highest = max((max(window.token_ids) for window in windows), default=0)
-    if highest >= known:
-        raise InputError(f"the tokenizer gives token {highest}, but the model has only {known} embeddings")
 
 
 def _check_memory(needed: int, device: torch.device) -> None:

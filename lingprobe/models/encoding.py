@@ -1,6 +1,6 @@
 """Sentences as the token sequences that a model reads, and where each row lies in them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -86,6 +86,11 @@ def special_tokens(tokenizer: Any, causal: bool) -> tuple[list[int], list[int]]:
     if start is None:
         raise InputError("the tokenizer has no start, <|endoftext|> or end token to open a sentence with")
     return [start], []
+
+
+def require_known_tokens(token_ids: Iterable[int], known: int) -> None:
+    if (highest := max(token_ids, default=0)) >= known:
+        raise InputError(f"the tokenizer gives token {highest}, but the model has only {known} embeddings")
 
 
 def _cut(rows: list[Row], tokens: int, room: int, causal: bool) -> Iterator[tuple[int, list[int]]]:

@@ -37,7 +37,7 @@ def open_model(
     place = device_for(source, device)
     precision = resolve_dtype(dtype, place)
     if isinstance(source, str | os.PathLike):
-        model, tokenizer = load_pretrained(os.fspath(source), precision)
+        model, tokenizer = load_pretrained(os.fspath(source), precision, with_head=False)
     else:
         model, tokenizer = source
     network = working_copy(model.base_model, place, precision)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lingprobe.errors import InputError, require_choice
+from lingprobe.models.steerable import require_steerable
 
 _DTYPES = {
     "fp32": torch.float32,
@@ -42,15 +43,17 @@ def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torc
     return _DTYPES[name]
 
 
-def load_pretrained(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
-    """The model without its language-model head, and its tokenizer."""
-    from transformers import AutoConfig, AutoModel, AutoTokenizer
+def load_pretrained(name: str, dtype: torch.dtype | None, with_head: bool) -> tuple[Any, Any]:
+    """The model, with or without its next-token head, and its tokenizer."""
+    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
     try:
         with _quiet_transformers():
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
-            model, loading = AutoModel.from_pretrained(
+            if with_head:
+                require_steerable(config)
+            model, loading = (AutoModelForCausalLM if with_head else AutoModel).from_pretrained(
                 name,
                 config=config,
                 dtype=dtype or "auto",
@@ -58,6 +61,8 @@ def load_pretrained(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
                 weights_only=True,
                 output_loading_info=True,
             )
+    except InputError:
+        raise
     except Exception as error:  # hub, safetensors and pickle errors share no narrower base class
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot load the model {name!r}: {cause}") from error

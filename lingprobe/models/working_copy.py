@@ -1,6 +1,7 @@
 """A copy of a model that we may hook and tune, so that the caller's comes back unchanged."""
 
 import copy
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lingprobe_kernels.matmul import linear
+
+LinearMaker = Callable[[Tensor, Tensor | None], nn.Module]
 
 
 class FastLinear(nn.Module):
@@ -19,7 +22,9 @@ class FastLinear(nn.Module):
         return linear(x, self.weight, self.bias)
 
 
-def working_copy(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
+def working_copy(
+    model: nn.Module, device: torch.device, dtype: torch.dtype | None, make_linear: LinearMaker = FastLinear
+) -> nn.Module:
     """The model in evaluation mode. Weights are shared where their device and dtype already fit."""
     tensors: dict[int, Tensor] = {}
     for tensor in chain(model.parameters(), model.buffers()):
@@ -32,19 +37,19 @@ def working_copy(model: nn.Module, device: torch.device, dtype: torch.dtype | No
     clone = copy.deepcopy(model, tensors)
     for parent in list(clone.modules()):
         for name, child in parent.named_children():
-            setattr(parent, name, _faster(child))
+            setattr(parent, name, _faster(child, make_linear))
     return clone.eval()
 
 
-def _faster(module: Any) -> nn.Module:
+def _faster(module: Any, make_linear: LinearMaker) -> nn.Module:
     from transformers.activations import FastGELUActivation, NewGELUActivation
     from transformers.pytorch_utils import Conv1D
 
     # Exact types only: a subclass may compute something else.
     if type(module) is nn.Linear:
-        return FastLinear(module.weight, module.bias)
+        return make_linear(module.weight, module.bias)
     if type(module) is Conv1D:
-        return FastLinear(module.weight.T, module.bias)
+        return make_linear(module.weight.T, module.bias)
     if type(module) in (NewGELUActivation, FastGELUActivation):
         return nn.GELU(approximate="tanh")  # the same function in one pass, not eight
     return module

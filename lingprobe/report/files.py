@@ -17,6 +17,12 @@ def require_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
 
 
+def require_writable_file(path: Path) -> None:
+    if path.is_dir():
+        raise InputError(f"cannot write to {path}: it is a folder")
+    require_writable(path.parent)
+
+
 def write_whole(path: Path, content: bytes) -> None:
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
     with _explained(path):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lingprobe.backend import operations_for
 from lingprobe.errors import InputError
 from lingprobe.solvers.features import Features
 from lingprobe.solvers.grid import ProbeGrid
@@ -47,7 +48,7 @@ class _Sums:
 def fit_ridge(features: Features, targets: Tensor, groups: Tensor, settings: Settings) -> ProbeGrid:
     """`targets` is [rows, k]; rows that share a value of `groups` are held out together."""
     device = targets.device
-    ops = settings.operations(device)
+    ops = operations_for(settings.backend, device)
     everything = torch.arange(len(targets), device=device)
     row_sets = hold_out(groups, VALIDATION_SHARE, settings.seed) if settings.l2 == "auto" else (everything,)
     parts = []

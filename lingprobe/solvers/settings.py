@@ -5,11 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
 
-import torch
-
 from lingprobe import defaults
 from lingprobe.errors import InputError
-from lingprobe_kernels import BackendError, Operations, operations
 
 
 @dataclass(frozen=True)
@@ -27,12 +24,6 @@ class Settings:
             raise InputError(f"the iteration limit must be a positive whole number, not {self.max_iter!r}")
         if not (isinstance(self.seed, Integral) and 0 <= self.seed < 2**63):
             raise InputError(f"the seed must be a whole number from 0 to 2**63 - 1, not {self.seed!r}")
-
-    def operations(self, device: torch.device) -> Operations:
-        try:
-            return operations(self.backend, device)
-        except BackendError as error:
-            raise InputError(str(error)) from None
 
 
 def _is_positive(number: object) -> bool:

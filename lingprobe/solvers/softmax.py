@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lingprobe.backend import operations_for
 from lingprobe.solvers.curvature import sample_size
 from lingprobe.solvers.features import Features
 from lingprobe.solvers.grid import ProbeGrid
@@ -22,7 +23,7 @@ _LEAST_L2_FOR_FP16 = 1e-5
 def fit_softmax(features: Features, labels: Tensor, classes: int, groups: Tensor, settings: Settings) -> ProbeGrid:
     """`labels` run from 0 to `classes - 1`; rows that share a value of `groups` are held out together."""
     device, count, width = labels.device, len(labels), features.width
-    ops = settings.operations(device)
+    ops = operations_for(settings.backend, device)
     dtype, fitted_rows = ops.feature_dtype, count
     if settings.l2 == "auto":
         kept, held = hold_out(groups, VALIDATION_SHARE, settings.seed)

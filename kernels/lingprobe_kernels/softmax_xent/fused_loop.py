@@ -5,27 +5,21 @@ which changes no probability and saves that class's share of both products.
 """
 
 import math
-import threading
 
 import numba
 import numpy
 import torch
 from torch import Tensor
 
-from lingprobe_kernels import simd
-from lingprobe_kernels.simd import FLOAT, LANES, SQUARE, load, load_splat, multiply_add, splat, store
+from lingprobe_kernels.cpu import simd
+from lingprobe_kernels.cpu.simd import FLOAT, LANES, SQUARE, VECTOR, load, load_splat, splat, store
+from lingprobe_kernels.cpu.threads import inner, launch
+from lingprobe_kernels.cpu.tile_product import multiply
 
 Array = numpy.ndarray
 
-_VECTOR = LANES * FLOAT  # bytes
-_CACHE_LINE = 64
-_CLASS_BLOCK = 4
 _LEAST_ROWS_PER_TASK = 4 * LANES
 _LOWEST_LOG_ODDS = -60.0
-
-_compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-# Where Numba has no OpenMP, it aborts the process if two threads launch at once.
-_launch = threading.Lock()
 
 
 def softmax_xent(features: Tensor, labels: Tensor, weights: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,50 +29,33 @@ def softmax_xent(features: Tensor, labels: Tensor, weights: Tensor, cells: Tenso
     lowest, highest = labels.aminmax()
     if len(labels) != rows or weights.shape[2] != width + 1 or lowest < 0 or highest >= classes:
         raise ValueError("the labels or the weights do not fit the features")
-    blocked_classes, tiled_width = _round_up(classes - 1, _CLASS_BLOCK), _round_up(width, LANES)
-    threads = torch.get_num_threads()
+    tiled_width, threads = -(-width // LANES) * LANES, torch.get_num_threads()
     shares = max(min(threads // math.gcd(threads, count), rows // _LEAST_ROWS_PER_TASK), 1)
-    relative = weights.new_zeros(count, blocked_classes, width + 1)
-    torch.sub(weights[:, :-1], weights[:, -1:], out=relative[:, : classes - 1])
-    sums = weights.new_zeros(count, shares, blocked_classes, tiled_width + LANES)
+    relative = (weights[:, :-1] - weights[:, -1:]).contiguous()
+    sums = weights.new_zeros(count, shares, classes - 1, tiled_width + LANES)
     losses = weights.new_zeros(count, shares, dtype=torch.float64)
-    scratch = weights.new_zeros(min(threads, count * shares), (blocked_classes + 2 + LANES + tiled_width) * LANES)
+    scratch = weights.new_zeros(threads, (classes + 1 + LANES + tiled_width) * LANES)
     addresses = features.data_ptr() + torch.arange(len(features))[cells] * features.stride(0) * FLOAT
-    arrays = (tensor.numpy() for tensor in (addresses, labels.contiguous(), relative, sums, losses, scratch))
-    with _launch:
-        _run(classes, *arrays)
-        if torch.get_num_threads() != threads:  # Numba's first launch resets the OpenMP that it shares with torch
-            torch.set_num_threads(threads)
-    total = sums[:, :, : classes - 1].sum(1)
+    launch(_run, *(tensor.numpy() for tensor in (addresses, labels.contiguous(), relative, sums, losses, scratch)))
+    total = sums.sum(1)
     gradient = torch.cat([total[..., :width], total[..., tiled_width:].sum(2, keepdim=True)], dim=2)
     return losses.sum(1) / rows, torch.cat([gradient, -gradient.sum(1, keepdim=True)], dim=1).div_(rows)
 
 
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
-
-
 @numba.njit(parallel=True, cache=True)
 def _run(
-    classes: int, addresses: Array, labels: Array, weights: Array, sums: Array, losses: Array, scratch: Array
+    workers: int, addresses: Array, labels: Array, weights: Array, sums: Array, losses: Array, scratch: Array
 ) -> None:
-    if len(scratch) == 1:  # no thread pool, which a forked worker could not use
-        _work(numpy.int64(0), classes, addresses, labels, weights, sums, losses, scratch)
+    if workers == 1:  # no thread pool, which a forked process could not use
+        _work(numpy.int64(0), addresses, labels, weights, sums, losses, scratch)
     else:
         for worker in numba.prange(len(scratch)):
-            _work(numpy.int64(worker), classes, addresses, labels, weights, sums, losses, scratch)
+            _work(numpy.int64(worker), addresses, labels, weights, sums, losses, scratch)
 
 
-@_compiled
+@inner
 def _work(
-    worker: numpy.int64,
-    classes: int,
-    addresses: Array,
-    labels: Array,
-    weights: Array,
-    sums: Array,
-    losses: Array,
-    scratch: Array,
+    worker: numpy.int64, addresses: Array, labels: Array, weights: Array, sums: Array, losses: Array, scratch: Array
 ) -> None:
     """One worker's tasks. A task is a share of one cell's rows, with sums of its own."""
     (count, shares), width = losses.shape, weights.shape[2] - 1
@@ -88,81 +65,59 @@ def _work(
         loss = 0.0
         for row in range(share * share_rows, min((share + 1) * share_rows, len(labels)), LANES):
             source, truth = addresses[cell] + row * width * FLOAT, labels[row : row + LANES]
-            loss += _row_tile(source, truth, classes, weights[cell], sums[cell, share], scratch[worker])
+            loss += _row_tile(source, truth, weights[cell], sums[cell, share], scratch[worker])
         losses[cell, share] = loss
 
 
-@_compiled
-def _row_tile(source: int, labels: Array, classes: int, weights: Array, sums: Array, scratch: Array) -> float:
+@inner
+def _row_tile(source: int, labels: Array, weights: Array, sums: Array, scratch: Array) -> float:
     """Add the gradient of up to `LANES` rows to `sums`, and return their loss."""
-    rows, blocked_classes, width = len(labels), len(weights), weights.shape[1] - 1
-    slopes, slope_stride = simd.address(weights), weights.strides[0]
-    gradient, gradient_stride = simd.address(sums), sums.strides[0]
+    rows, free_classes, width = len(labels), len(weights), weights.shape[1] - 1
+    slopes, slope_stride = simd.address(weights), (width + 1) * FLOAT
+    gradient, gradient_stride = simd.address(sums), sums.shape[1] * FLOAT
     # The scratch holds the logits [class, row], their totals, one transposed tile, and a copy of every tile.
     logits = simd.address(scratch)
-    turned = logits + (blocked_classes + 2) * _VECTOR
-    tiles = turned + LANES * _VECTOR
-    ahead = source + LANES * width * FLOAT
-    ahead_end = ahead + LANES * width * FLOAT
+    turned = logits + (free_classes + 2) * VECTOR
+    tiles = turned + LANES * VECTOR
+    # Each of the two products fetches half of the next rows.
+    ahead = source + width * VECTOR
 
-    for own in range(blocked_classes):
-        store(logits + own * _VECTOR, load_splat(slopes + own * slope_stride + width * FLOAT))
-    store(logits + blocked_classes * _VECTOR, splat(0.0))
+    for own in range(free_classes):
+        store(logits + own * VECTOR, load_splat(slopes + own * slope_stride + width * FLOAT))
+    store(logits + free_classes * VECTOR, splat(0.0))
     for column in range(0, width, LANES):
-        columns, tile = min(LANES, width - column), tiles + column * _VECTOR
-        _copy_and_turn(source + column * FLOAT, width * FLOAT, rows, columns, tile, turned)
-        left = slopes + column * FLOAT
-        ahead = _multiply(logits, _VECTOR, left, slope_stride, turned, blocked_classes, columns, ahead, ahead_end)
+        columns = min(LANES, width - column)
+        _copy_and_turn(source + column * FLOAT, width * FLOAT, rows, columns, tiles + column * VECTOR, turned)
+        left, fetch = slopes + column * FLOAT, columns * VECTOR // 2
+        multiply(logits, VECTOR, left, slope_stride, turned, free_classes, columns, ahead, fetch)
+        ahead += fetch
 
-    loss = _logits_to_residuals(scratch, labels, classes, blocked_classes + 1)
+    loss = _logits_to_residuals(scratch, labels, free_classes + 1)
 
-    for own in range(blocked_classes):
-        intercept = gradient + (own + 1) * gradient_stride - _VECTOR
-        store(intercept, load(intercept) + simd.load_up_to(logits + own * _VECTOR, rows))
+    for own in range(free_classes):
+        intercept = gradient + (own + 1) * gradient_stride - VECTOR
+        store(intercept, load(intercept) + simd.load_up_to(logits + own * VECTOR, rows))
     for column in range(0, width, LANES):
-        out, tile = gradient + column * FLOAT, tiles + column * _VECTOR
-        ahead = _multiply(out, gradient_stride, logits, _VECTOR, tile, blocked_classes, rows, ahead, ahead_end)
+        out, fetch = gradient + column * FLOAT, min(LANES, width - column) * VECTOR // 2
+        multiply(out, gradient_stride, logits, VECTOR, tiles + column * VECTOR, free_classes, rows, ahead, fetch)
+        ahead += fetch
     return loss
 
 
-@_compiled
+@inner
 def _copy_and_turn(source: int, stride: int, rows: int, columns: int, tile: int, turned: int) -> None:
     for row in range(rows):
-        store(tile + row * _VECTOR, simd.load_up_to(source + row * stride, columns))
+        store(tile + row * VECTOR, simd.load_up_to(source + row * stride, columns))
     for row in range(0, rows, SQUARE):
         for column in range(0, columns, SQUARE):
-            simd.transpose_square(tile + row * _VECTOR + column * FLOAT, turned + column * _VECTOR + row * FLOAT)
+            simd.transpose_square(tile + row * VECTOR + column * FLOAT, turned + column * VECTOR + row * FLOAT)
 
 
-@_compiled
-def _multiply(
-    out: int, out_stride: int, left: int, left_stride: int, tile: int, count: int, depth: int, ahead: int, end: int
-) -> int:
-    """out[:count] += left[:count, :depth] @ tile[:depth], while fetching the next rows from `ahead` to `end`."""
-    for first in range(0, count, _CLASS_BLOCK):
-        a = b = c = d = splat(0.0)
-        factors, pace = left + first * left_stride, _CACHE_LINE if ahead < end else 0
-        for k in range(depth):
-            vector, factor = load(tile + k * _VECTOR), factors + k * FLOAT
-            a = multiply_add(load_splat(factor), vector, a)
-            b = multiply_add(load_splat(factor + left_stride), vector, b)
-            c = multiply_add(load_splat(factor + 2 * left_stride), vector, c)
-            d = multiply_add(load_splat(factor + 3 * left_stride), vector, d)
-            simd.prefetch(ahead)
-            ahead += pace
-        target = out + first * out_stride
-        store(target, load(target) + a)
-        store(target + out_stride, load(target + out_stride) + b)
-        store(target + 2 * out_stride, load(target + 2 * out_stride) + c)
-        store(target + 3 * out_stride, load(target + 3 * out_stride) + d)
-    return ahead
-
-
-@_compiled
-def _logits_to_residuals(scratch: Array, labels: Array, classes: int, totals_slot: int) -> float:
+@inner
+def _logits_to_residuals(scratch: Array, labels: Array, classes: int) -> float:
     """In place: probabilities minus one at the true class. Returns the summed loss."""
     first = simd.address(scratch)
-    every_class = range(first, first + classes * _VECTOR, _VECTOR)
+    every_class = range(first, first + classes * VECTOR, VECTOR)
     top, total, loss, product = splat(0.0), splat(0.0), 0.0, 1.0
     for logit in every_class:
         top = simd.maximum(top, load(logit))
@@ -174,13 +129,13 @@ def _logits_to_residuals(scratch: Array, labels: Array, classes: int, totals_slo
         odds = simd.exp(simd.maximum(load(logit), splat(_LOWEST_LOG_ODDS)))
         store(logit, odds)
         total = total + odds
-    store(first + totals_slot * _VECTOR, total)
+    store(first + classes * VECTOR, total)
     reciprocal = splat(1.0) / total
     for logit in every_class:
         store(logit, load(logit) * reciprocal)
     for row in range(len(labels)):
         scratch[numpy.uint64(labels[row] * LANES + row)] -= numpy.float32(1)
     # One logarithm for the tile: each total is at most `classes`, so the product fits a double up to 65,000.
-    for total_of_row in scratch[totals_slot * LANES :][: len(labels)]:
+    for total_of_row in scratch[classes * LANES :][: len(labels)]:
         product *= total_of_row
     return loss + math.log(product)

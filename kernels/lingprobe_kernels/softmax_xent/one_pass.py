@@ -5,11 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lingprobe_kernels.launching import block_for, split_rows
+from lingprobe_kernels.launching import block_for, load_rows, split_rows
 from lingprobe_kernels.softmax_xent.tiles import (
     add_gradient,
     add_logits,
-    load_features,
     load_intercepts,
     load_slopes,
     store_gradient,
@@ -84,7 +83,7 @@ def _one_pass(
     stop = tl.minimum((split + 1) * split_size, rows)
     for start in range(split * split_size, stop, BLOCK_ROWS):
         n = start + tl.arange(0, BLOCK_ROWS)
-        x = load_features(features, n, stop, d, WIDTH)  # [rows, width]
+        x = load_rows(features, n, stop, d, WIDTH)  # [rows, width]
         truth = tl.load(labels + n, n < stop, -1).to(tl.int32)[:, None] == c[None, :]
         logits = add_logits(tl.zeros(truth.shape, tl.float32), x, high, low) + intercepts  # [rows, classes]
         logits -= tl.max(logits, 1)[:, None]

@@ -8,12 +8,6 @@ _RESIDUAL_SCALE = tl.constexpr(1024.0)
 
 
 @triton.jit
-def load_features(features: tl.tensor, n: tl.tensor, stop: tl.tensor, d: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    inside = (n < stop)[:, None] & (d < WIDTH)[None, :]
-    return tl.load(features + n.to(tl.int64)[:, None] * WIDTH + d[None, :], inside, 0.0)
-
-
-@triton.jit
 def load_slopes(
     weights: tl.tensor, d: tl.tensor, c: tl.tensor, CLASSES: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

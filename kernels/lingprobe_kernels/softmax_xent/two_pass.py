@@ -5,11 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lingprobe_kernels.launching import block_for, split_rows
+from lingprobe_kernels.launching import block_for, load_rows, split_rows
 from lingprobe_kernels.softmax_xent.tiles import (
     add_gradient,
     add_logits,
-    load_features,
     load_intercepts,
     load_slopes,
     store_gradient,
@@ -92,7 +91,7 @@ def _logits(
         tile = tl.zeros((BLOCK_ROWS, BLOCK_CLASSES), tl.float32)
         for first_feature in range(0, WIDTH, BLOCK_WIDTH):
             d = first_feature + tl.arange(0, BLOCK_WIDTH)
-            x = load_features(features, n, rows, d, WIDTH)  # [rows, width]
+            x = load_rows(features, n, rows, d, WIDTH)  # [rows, width]
             high, low = load_slopes(weights, d, c, CLASSES, WIDTH, x.dtype)
             tile = add_logits(tile, x, high, low)
         tile += load_intercepts(weights, c, CLASSES, WIDTH)
@@ -144,7 +143,7 @@ def _gradient(
         normaliser = tl.load(normalisers + slot * rows + n, n < stop, 0.0)
         residuals = tl.exp(tile - normaliser[:, None]) - truth.to(tl.float32)  # [rows, classes]
         residual_sums += residuals
-        gradient = add_gradient(gradient, load_features(features, n, stop, d, WIDTH), residuals)
+        gradient = add_gradient(gradient, load_rows(features, n, stop, d, WIDTH), residuals)
 
     out = gradients + (slot * tl.num_programs(1) + split) * CLASSES * (WIDTH + 1)
     store_gradient(out, gradient, residual_sums, d, c, CLASSES, WIDTH)

@@ -20,10 +20,12 @@ from numba.extending import intrinsic, models, overload, register_model
 FLOAT = 4
 # Four vectors of sums must fit the register file, with room for the operands.
 LANES = 64 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else 16
+VECTOR = LANES * FLOAT  # bytes
 SQUARE = 16 if LANES == 64 else 8  # side of the block that `transpose_square` turns
 
 _F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR, _INT_VECTOR = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
+ZEROS = ir.Constant(_VECTOR, None)
 
 
 class _VectorType(types.Type):
@@ -41,7 +43,7 @@ _vector = _VectorType()
 
 
 def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Turn `emit(builder, *operands)` into a function that compiled code can call."""
+    """Turn `emit(builder, *operands)` into a function that compiled code can call, which keeps `emit`."""
 
     def define(emit: Callable[..., Any]) -> Any:
         typed = signature, lambda context, builder, _, operands: emit(builder, *operands)
@@ -50,7 +52,9 @@ def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
             lambda context, a, b: typed,
             lambda context, a, b, c: typed,
         ]
-        return intrinsic(typers[len(signature.args) - 1])
+        instruction = intrinsic(typers[len(signature.args) - 1])
+        instruction.emit = emit
+        return instruction
 
     return define
 
@@ -98,7 +102,7 @@ def _load_masked(builder: Any, address: Any, count: Any) -> Any:
     wanted = builder.fcmp_ordered("<", lane, _spread(builder, builder.sitofp(count, _F32)))
     pointer = builder.inttoptr(address, _VECTOR.as_pointer())
     name = f"llvm.masked.load.v{LANES}f32.p0"
-    return _call(builder, name, _VECTOR, pointer, _I32(FLOAT), wanted, ir.Constant(_VECTOR, None))
+    return _call(builder, name, _VECTOR, pointer, _I32(FLOAT), wanted, ZEROS)
 
 
 @_instruction(types.void(types.int64, _vector))
@@ -106,8 +110,7 @@ def store(builder: Any, address: Any, value: Any) -> None:
     _write(builder, address, value)
 
 
-@_instruction(types.void(types.int64))
-def prefetch(builder: Any, address: Any) -> None:
+def emit_prefetch(builder: Any, address: Any) -> None:
     """Start moving a line toward the second-level cache. Any address is safe."""
     pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
@@ -123,6 +126,14 @@ def maximum(builder: Any, left: Any, right: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
 
 
+def emit_bf16_halves(builder: Any, vector: Any) -> list[Any]:
+    """The two bf16 numbers in each lane, widened."""
+    bits = builder.bitcast(vector, _INT_VECTOR)
+    low = builder.shl(bits, ir.Constant(_INT_VECTOR, [16] * LANES))
+    high = builder.and_(bits, ir.Constant(_INT_VECTOR, [-(2**16)] * LANES))
+    return [builder.bitcast(low, _VECTOR), builder.bitcast(high, _VECTOR)]
+
+
 @_instruction(_vector(_vector))
 def _low_bits_to_exponent(builder: Any, value: Any) -> Any:
     """2 ** (k - 127), where k is the lowest byte of each float's bits."""
@@ -133,7 +144,7 @@ def _low_bits_to_exponent(builder: Any, value: Any) -> Any:
 @_instruction(types.void(types.int64, types.int64))
 def transpose_square(builder: Any, source: Any, target: Any) -> None:
     """Transpose `SQUARE` × `SQUARE` floats between two tiles whose rows are `LANES` apart."""
-    steps = [_I64(row * LANES * FLOAT) for row in range(SQUARE)]
+    steps = [_I64(row * VECTOR) for row in range(SQUARE)]
     rows = [_read(builder, builder.add(source, step), ir.VectorType(_F32, SQUARE)) for step in steps]
     half = SQUARE // 2
     low = [lane // 2 + SQUARE * (lane % 2) for lane in range(SQUARE)]

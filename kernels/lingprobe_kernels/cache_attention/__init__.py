@@ -1,0 +1,1 @@
+"""One new token attending over a key/value cache, with gradients for a window of the cache."""

@@ -1,0 +1,173 @@
+"""Cache attention on a CPU: one call, and no work past each row's length."""
+
+import numba
+import numpy
+from torch import Tensor
+
+from lingprobe_kernels.cache_attention.reference import Scoring
+from lingprobe_kernels.cpu.threads import launch
+
+Array = numpy.ndarray
+
+_FAST = {"reassoc", "contract"}
+_inner = numba.njit(fastmath=_FAST, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_LOWEST_LOG_ODDS = numpy.float32(-60)
+
+
+def cache_attention(
+    query: Tensor, key: Tensor, value: Tensor, cache: Tensor, lengths: Tensor, scoring: Scoring
+) -> Tensor:
+    out = query.new_empty(query.shape)
+    arrays = _arrays(query, key, value, lengths, out)
+    launch(_forward, *arrays, *_halves(cache), *scoring)
+    return out
+
+
+def cache_attention_backward(
+    query: Tensor, out_gradient: Tensor, cache: Tensor, lengths: Tensor, scoring: Scoring, window: Tensor, recent: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    to_query, to_new = query.new_zeros(query.shape), query.new_zeros(2, len(query), cache.shape[2], query.shape[2])
+    arrays = _arrays(query, out_gradient, lengths, to_query, to_new)
+    launch(_backward, *arrays, *_halves(cache), *_halves(window), recent, *scoring)
+    return to_query, to_new[0], to_new[1]
+
+
+def _arrays(*tensors: Tensor) -> list[Array]:
+    return [numpy.ascontiguousarray(tensor.numpy(force=True)) for tensor in tensors]
+
+
+def _halves(pair: Tensor) -> tuple[Array, Array]:
+    """Keys and values, each contiguous even where the pair is a slice of rows."""
+    keys, values = pair.numpy()
+    return keys, values
+
+
+@numba.njit(parallel=True, cache=True)
+def _forward(
+    workers: int,
+    query: Array,
+    key: Array,
+    value: Array,
+    lengths: Array,
+    out: Array,
+    keys: Array,
+    values: Array,
+    scale: float,
+    sliding_window: int,
+    softcap: float,
+) -> None:
+    rows, kv_heads, capacity, width = keys.shape
+    group = query.shape[1] // kv_heads
+    if lengths.max() >= capacity:
+        raise ValueError("the cache is full")
+    for worker in numba.prange(workers):
+        odds = numpy.empty((2, capacity), numpy.float32)
+        for task in range(numba.int64(worker), rows * kv_heads, workers):
+            row, kv_head = task // kv_heads, task % kv_heads
+            new = lengths[row]
+            for d in range(width):
+                keys[row, kv_head, new, d], values[row, kv_head, new, d] = key[row, kv_head, d], value[row, kv_head, d]
+            seen = slice(max(new + 1 - sliding_window, 0) if sliding_window else 0, new + 1)
+            for head in range(kv_head * group, (kv_head + 1) * group):
+                _probabilities(query[row, head], keys[row, kv_head, seen], scale, softcap, odds)
+                _mix(odds[0], values[row, kv_head, seen], out[row, head])
+
+
+@numba.njit(parallel=True, cache=True)
+def _backward(
+    workers: int,
+    query: Array,
+    to_out: Array,
+    lengths: Array,
+    to_query: Array,
+    to_new: Array,
+    keys: Array,
+    values: Array,
+    to_keys: Array,
+    to_values: Array,
+    recent: bool,
+    scale: float,
+    sliding_window: int,
+    softcap: float,
+) -> None:
+    rows, kv_heads, capacity, _ = keys.shape
+    group, size = query.shape[1] // kv_heads, to_keys.shape[2]
+    for worker in numba.prange(workers):
+        odds = numpy.empty((3, capacity), numpy.float32)
+        for task in range(numba.int64(worker), rows * kv_heads, workers):
+            row, kv_head = task // kv_heads, task % kv_heads
+            new = lengths[row]
+            first = max(new + 1 - sliding_window, 0) if sliding_window else 0
+            start = max(new - size, 0) if recent else 0
+            stop = min(start + size, new) if row < len(to_keys) else start
+            for slot in range(stop - start):
+                _clear(to_keys[row, kv_head, slot])
+                _clear(to_values[row, kv_head, slot])
+            for head in range(kv_head * group, (kv_head + 1) * group):
+                q, upstream, seen = query[row, head], to_out[row, head], slice(first, new + 1)
+                _probabilities(q, keys[row, kv_head, seen], scale, softcap, odds)
+                _score_gradients(upstream, values[row, kv_head, seen], odds)
+                _mix(odds[1], keys[row, kv_head, seen], to_query[row, head])
+                _add(to_new[0, row, kv_head], odds[1, new - first], q)
+                _add(to_new[1, row, kv_head], odds[0, new - first], upstream)
+                for entry in range(max(start, first), stop):
+                    _add(to_keys[row, kv_head, entry - start], odds[1, entry - first], q)
+                    _add(to_values[row, kv_head, entry - start], odds[0, entry - first], upstream)
+
+
+@_inner
+def _probabilities(query: Array, keys: Array, scale: float, softcap: float, odds: Array) -> None:
+    """Fill `odds[0]` with the attention weights, and `odds[1]` with each score's slope in query · key."""
+    top, total = numpy.float32(-3e38), numpy.float32(0)
+    for entry in range(len(keys)):
+        score, slope = _dot(query, keys, entry) * scale, scale
+        if softcap:
+            squashed = numpy.tanh(score / softcap)
+            score, slope = softcap * squashed, scale * (1 - squashed * squashed)
+        odds[0, entry], odds[1, entry] = score, slope
+        top = max(top, odds[0, entry])
+    for entry in range(len(keys)):
+        odds[0, entry] = numpy.exp(max(odds[0, entry] - top, _LOWEST_LOG_ODDS))
+        total += odds[0, entry]
+    for entry in range(len(keys)):
+        odds[0, entry] /= total
+
+
+@_inner
+def _score_gradients(upstream: Array, values: Array, odds: Array) -> None:
+    """Turn `odds[1]` into the gradient of each query · key."""
+    mean = numpy.float32(0)
+    for entry in range(len(values)):
+        odds[2, entry] = _dot(upstream, values, entry)
+        mean += odds[0, entry] * odds[2, entry]
+    for entry in range(len(values)):
+        odds[1, entry] *= odds[0, entry] * (odds[2, entry] - mean)
+
+
+@_inner
+def _dot(vector: Array, matrix: Array, row: int) -> float:
+    total = numpy.float32(0)
+    for d in range(len(vector)):
+        total += vector[d] * matrix[row, d]
+    return float(total)
+
+
+@_inner
+def _mix(weights: Array, matrix: Array, out: Array) -> None:
+    _clear(out)
+    for row in range(len(matrix)):
+        weight = weights[row]
+        for d in range(len(out)):
+            out[d] += weight * matrix[row, d]
+
+
+@_inner
+def _add(out: Array, weight: numpy.float32, vector: Array) -> None:
+    for d in range(len(out)):
+        out[d] += weight * vector[d]
+
+
+@_inner
+def _clear(out: Array) -> None:
+    for d in range(len(out)):
+        out[d] = 0

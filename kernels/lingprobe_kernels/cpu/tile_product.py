@@ -1,0 +1,87 @@
+"""The register-blocked inner loop of every CPU matrix product, which fetches the next tile while it computes."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from lingprobe_kernels.cpu import simd
+from lingprobe_kernels.cpu.simd import FLOAT, VECTOR
+from lingprobe_kernels.cpu.threads import inner
+
+_MOST_ROWS = 5
+_PREFETCHES = VECTOR // 64  # cache lines in a vector
+_I64 = ir.IntType(64)
+
+
+@inner
+def multiply(
+    out: int, out_stride: int, left: int, left_stride: int, tile: int, rows: int, depth: int, ahead: int, fetch: int
+) -> None:
+    """out[:rows] += left[:rows, :depth] @ tile[:depth], with one vector in each row of `out` and of `tile`.
+
+    Meanwhile `fetch` bytes at `ahead` are brought into cache, at an even pace.
+    """
+    _fp32_blocks(out, out_stride, left, left_stride, tile, rows, depth, ahead, fetch)
+
+
+@inner
+def multiply_bf16(
+    out: int, out_stride: int, left: int, left_stride: int, tile: int, rows: int, depth: int, ahead: int, fetch: int
+) -> None:
+    """The same, where each lane of the tile holds two bf16 numbers, for columns 2k and 2k + 1 of `left`."""
+    _bf16_blocks(out, out_stride, left, left_stride, tile, rows, depth, ahead, fetch)
+
+
+def _emit_blocks(builder: Any, operands: Any, paired: bool) -> None:
+    """Cut the rows into near-equal blocks, and run the loop that was unrolled for each block's size."""
+    out, out_stride, left, left_stride, tile, rows, depth, ahead, fetch = operands
+    blocks = builder.sdiv(builder.add(rows, _I64(_MOST_ROWS - 1)), _I64(_MOST_ROWS))
+    share = builder.sdiv(fetch, blocks)
+    pace = builder.sdiv(share, depth)
+    with cgutils.for_range(builder, blocks) as block:
+        first = builder.sdiv(builder.mul(block.index, rows), blocks)
+        size = builder.sub(builder.sdiv(builder.mul(builder.add(block.index, _I64(1)), rows), blocks), first)
+        for count in range(1, _MOST_ROWS + 1):
+            with builder.if_then(builder.icmp_signed("==", size, _I64(count))):
+                numbers = [builder.add(first, _I64(row)) for row in range(count)]
+                outs = [_step(builder, out, number, out_stride) for number in numbers]
+                lefts = [_step(builder, left, number, left_stride) for number in numbers]
+                _emit_block(builder, outs, lefts, tile, depth, _step(builder, ahead, block.index, share), pace, paired)
+
+
+def _emit_block(
+    builder: Any, outs: list[Any], lefts: list[Any], tile: Any, depth: Any, ahead: Any, pace: Any, paired: bool
+) -> None:
+    sums = [cgutils.alloca_once_value(builder, simd.ZEROS) for _ in outs]
+    with cgutils.for_range(builder, depth) as loop:
+        k = loop.index
+        vector = simd.load.emit(builder, _step(builder, tile, k, _I64(VECTOR)))
+        terms = simd.emit_bf16_halves(builder, vector) if paired else [vector]
+        for half, term in enumerate(terms):
+            column = _step(builder, _I64(half * FLOAT), k, _I64(len(terms) * FLOAT))
+            for total, left in zip(sums, lefts, strict=True):
+                factor = simd.load_splat.emit(builder, builder.add(left, column))
+                builder.store(simd.multiply_add.emit(builder, factor, term, builder.load(total)), total)
+        for line in range(_PREFETCHES):
+            offset = builder.sdiv(builder.mul(pace, _I64(line)), _I64(_PREFETCHES))
+            simd.emit_prefetch(builder, _step(builder, builder.add(ahead, offset), k, pace))
+    for total, out in zip(sums, outs, strict=True):
+        simd.store.emit(builder, out, builder.fadd(simd.load.emit(builder, out), builder.load(total)))
+
+
+def _step(builder: Any, start: Any, count: Any, stride: Any) -> Any:
+    return builder.add(start, builder.mul(count, stride))
+
+
+def _blocks_intrinsic(paired: bool) -> Any:
+    def typer(context: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any, g: Any, h: Any, i: Any) -> Any:
+        signature = types.void(*[types.int64] * 9)
+        return signature, lambda context, builder, _, operands: _emit_blocks(builder, operands, paired)
+
+    return intrinsic(typer)
+
+
+_fp32_blocks, _bf16_blocks = _blocks_intrinsic(paired=False), _blocks_intrinsic(paired=True)

@@ -1,0 +1,1 @@
+"""Products of a few rows with weights that never change."""

@@ -1,0 +1,39 @@
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lingprobe_kernels.cache_attention.reference import window_positions
+
+LEAST_NORM = 1e-15
+# With gamma above 1, a vanishing gradient asks for an unbounded step. No step is longer than this.
+LONGEST_STEP = 1e4
+
+
+class StepRule(NamedTuple):
+    stepsize: float
+    gamma: float
+    recent: bool  # the window covers the most recent entries, not the oldest
+    decay: bool  # once the cache outgrows the window, its entries count 1/size, 2/size, ..., 1
+    running_max: bool  # divide by the largest norm so far, not by the present one
+
+
+def kv_step(cache: Tensor, gradient: Tensor, lengths: Tensor, norms: Tensor, rule: StepRule) -> None:
+    """cache -= stepsize · g / ‖g‖^gamma, where g is the masked gradient of one layer and sample. In place.
+
+    cache:    [layers, 2, samples, kv heads, capacity, width], fp32; contiguous from the samples on
+    gradient: [layers, 2, samples, kv heads, size, width], contiguous, from `cache_attention_backward`
+    lengths:  [samples], int64
+    norms:    [layers, samples]: the norms divided by so far, updated too
+    """
+    size = gradient.shape[4]
+    positions = window_positions(lengths, size, rule.recent)
+    ramp = torch.arange(1, size + 1, device=cache.device) / size
+    mask = torch.where((lengths[:, None] > size) & rule.decay, ramp, 1.0) * (positions < lengths[:, None])
+    masked = gradient * mask[:, None, :, None]
+    present = masked.double().square().sum((1, 3, 4, 5)).sqrt().float() + LEAST_NORM
+    norms.copy_(torch.maximum(norms, present) if rule.running_max else present)
+    factors = torch.minimum(rule.stepsize / norms.double() ** rule.gamma, LONGEST_STEP / norms).float()
+    cache.scatter_add_(
+        4, positions[:, None, :, None].expand_as(masked), masked * -factors[:, None, :, None, None, None]
+    )

@@ -1,0 +1,107 @@
+"""A key/value cache in static buffers, and the ways in which a forward pass attends to it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lingprobe_kernels import Operations
+from lingprobe_kernels.cache_attention.reference import Scoring, attend
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """Always fp32: added to 16-bit entries, most of a steering step would round away."""
+
+    entries: Tensor  # [layers, 2, rows, kv heads, capacity, width]
+    lengths: Tensor  # [rows]; a row's entries start at 0, so its length is also its next position
+
+    def rows(self, which: slice) -> "KVCache":
+        return KVCache(self.entries[:, :, which], self.lengths[which])
+
+    def including_newest(self) -> "KVCache":
+        """With the entry that the last step stored."""
+        return replace(self, lengths=self.lengths + 1)
+
+
+@dataclass(frozen=True)
+class WindowGradient:
+    """Where a backward pass leaves the gradient of the cache's first rows."""
+
+    values: Tensor  # [layers, 2, rows, kv heads, window size, width]
+    recent: bool
+    # The cache is not an input that autograd knows of. This stands in for it, so that every layer gets a backward pass.
+    anchor: Tensor = field(default_factory=lambda: torch.zeros((), requires_grad=True))
+
+    @classmethod
+    def of(cls, cache: KVCache, size: int, recent: bool) -> "WindowGradient":
+        """A `size` of 0 covers the whole cache."""
+        *outer, capacity, width = cache.entries.shape
+        return cls(cache.entries.new_zeros(*outer, min(size or capacity, capacity), width), recent)
+
+
+@dataclass(frozen=True)
+class OneToken:
+    """Each row's next token. Its entry is stored past the row's length, where a rerun overwrites it."""
+
+    operations: Operations
+    cache: KVCache
+    window: WindowGradient | None  # None for no gradients
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        new = query.squeeze(2), key.squeeze(2), value.squeeze(2)
+        if self.window is None:
+            out = self.operations.cache_attention(*new, self.cache.entries[layer], self.cache.lengths, scoring)
+        else:
+            out = _CacheAttention.apply(*new, self.window.anchor, self, layer, scoring)
+        return out.unsqueeze(1)
+
+
+class _CacheAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        query, key, value, _, step, layer, scoring = inputs
+        ctx.inputs = step, layer, scoring, query.detach()
+        return step.operations.cache_attention(
+            query, key, value, step.cache.entries[layer], step.cache.lengths, scoring
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        step, layer, scoring, query = ctx.inputs
+        cache, window = step.cache, step.window
+        to_inputs = step.operations.cache_attention_backward(
+            query, gradients[0], cache.entries[layer], cache.lengths, scoring, window.values[layer], window.recent
+        )
+        return *to_inputs, None, None, None, None
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Right-padded prompts, from position 0. Cache row `rows[i]` gets the entries of prompt `sources[i]`."""
+
+    cache: KVCache
+    rows: Tensor
+    sources: Tensor
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        positions = torch.arange(query.shape[2], device=query.device)
+        self.cache.entries[layer, :, :, :, : len(positions)][:, self.rows] = torch.stack([key, value])[:, self.sources]
+        return attend(query, key, value, positions[:, None] - positions, scoring).transpose(1, 2)
+
+
+@dataclass(frozen=True)
+class SeveralTokens:
+    """A few more tokens after each row's entries, with gradients through autograd. Nothing is stored."""
+
+    cache: KVCache
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        (keys, values), lengths = self.cache.entries[layer], self.cache.lengths[:, None]
+        stored = torch.arange(keys.shape[2], device=keys.device)
+        new = lengths + torch.arange(query.shape[2], device=keys.device)
+        # Unused entries are placed after every query, which hides them.
+        positions = torch.cat([torch.where(stored < lengths, stored, new[:, -1:] + 1), new], dim=1)
+        ages = new[:, None, :, None] - positions[:, None, None, :]
+        return attend(query, torch.cat([keys, key], 2), torch.cat([values, value], 2), ages, scoring).transpose(1, 2)

@@ -1,0 +1,1 @@
+"""PPLM: generation steered by gradient steps on the key/value cache."""
