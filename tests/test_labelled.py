@@ -1,0 +1,71 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lingprobe import InputError
+from lingprobe.corpus.labelled import read_labelled
+
+EXPECTED = [("good", '"Fine", she said'), ("very bad", "No; never"), ("good", "Yes")]
+TSV = 'good\t"Fine", she said\nvery bad\tNo; never\ngood\tYes\n'
+CSV = 'good,"""Fine"", she said"\nvery bad,No; never\ngood,Yes\n'
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("labelled")
+
+    def read(name, content):
+        (folder / name).write_bytes(content.encode())
+        return read_labelled(folder / name)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", TSV),
+        ("a.txt", TSV.rstrip()),
+        ("a.tsv", "\ufeffLabel\tText\r\n" + TSV.replace("\n", "\r\n")),
+        ("a.tsv", "# exported, by hand\n\n" + TSV.replace("\n", " \t\n\t\n").replace("good\t", " good \t ")),
+        ("a.tsv", "stars\treview\n" + TSV),
+        ("a.tsv", "id\tsentence\tlabel\n" + "".join(f"7\t{text}\t{label}\n" for label, text in EXPECTED)),
+        ("a.CSV", CSV),
+        ("a.csv", '\ufeff"label","text"\r\n' + CSV.replace("\n", ",\r\n,,\r\n")),
+        ("a.csv", 'good;"""Fine"", she said"\nvery bad;"No; never"\ngood;Yes\n'),
+    ],
+)
+def test_files_as_people_save_them(read, name, content):
+    assert read(name, content) == EXPECTED
+
+
+def test_values_that_look_like_something_else(read):
+    texts = [("topic", "a\tb"), ("topic", "c"), ("#tag", "d")]
+    assert read("a.tsv", "".join(f"{label}\t{text}\n" for label, text in texts)) == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.tsv", TSV + "\njust text\n", ":5: expected label<TAB>text"),
+        ("a.tsv", TSV + "\ttext\n", ":4: .*label is missing"),
+        ("a.tsv", "1\tgood\ta\n2\tbad\tb\n", ":1: expected 2 columns, found 3"),
+        ("a.csv", 'a,"two\nlines"\nb,one, two\n', ":3: expected 2 columns, found 3; quote"),
+        ("a.csv", CSV + 'bad,"open\ngood,x\n', ":4: not valid CSV"),
+        ("a.tsv", "label\ttext\n", " holds no labelled texts"),
+        ("a.csv", "", " holds no labelled texts"),
+    ],
+)
+def test_malformed_files(read, name, content, message):
+    with pytest.raises(InputError, match=name + message):
+        read(name, content)
+
+
+@given(st.lists(st.tuples(st.sampled_from("ab"), st.text('x",;\t\n é').map(lambda text: f"({text})")), min_size=1))
+def test_csv_round_trip(read, texts):
+    saved = io.StringIO()
+    csv.writer(saved).writerows(texts)
+    assert read("a.csv", saved.getvalue()) == texts
