@@ -9,12 +9,12 @@ from lingprobe import defaults
 from lingprobe.backend import operations_for
 from lingprobe.corpus.alignment import POOLS
 from lingprobe.errors import require_choice
+from lingprobe.files import require_writable
 from lingprobe.models.language_model import ModelSource, device_for, open_model
 from lingprobe.probing.splits import read_splits
 from lingprobe.probing.study import Plan, run_study
 from lingprobe.probing.tasks import TaskOptions, task_names
-from lingprobe.report.files import require_writable
-from lingprobe.report.progress import hidden_progress, shown_progress
+from lingprobe.progress import hidden_progress, shown_progress
 from lingprobe.report.report import Report
 from lingprobe.solvers.settings import Settings
 

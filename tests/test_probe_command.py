@@ -11,7 +11,7 @@ from tiny_models import tiny_model, tiny_tokenizer
 from lingprobe import InputError, probe
 from lingprobe.cli.main import main
 from lingprobe.corpus.conllu import SAMPLE_CORPUS
-from lingprobe.report.files import write_whole
+from lingprobe.files import write_whole
 
 KEY = ["task", "condition", "layer", "head", "metric"]
 BLOCKS = SAMPLE_CORPUS.read_text(encoding="utf-8").split("\n\n")

@@ -14,8 +14,8 @@ from lingprobe import defaults
 from lingprobe.cli.machine_options import add_machine_options
 from lingprobe.corpus.text_files import read_lines
 from lingprobe.errors import InputError
+from lingprobe.files import require_writable_file
 from lingprobe.printable import printable
-from lingprobe.report.files import require_writable_file
 from lingprobe.steering.bags import TOPICS, SkippedWordsWarning, read_bags
 from lingprobe.steering.settings import WINDOWS, Settings
 
@@ -60,7 +60,7 @@ def run(**options: Any) -> None:
     if options["out"] is not None:
         require_writable_file(Path(options["out"]))
 
-    from lingprobe.report.progress import hidden_progress, shown_progress
+    from lingprobe.progress import hidden_progress, shown_progress
     from lingprobe.report.samples import SamplePrinter, save_samples
     from lingprobe.steering.heads import open_head
     from lingprobe.steering.samples import Sample

@@ -6,9 +6,9 @@ from pandas import DataFrame
 from rich.console import Console
 
 from lingprobe.errors import require_choice
+from lingprobe.files import write_whole
 from lingprobe.probing.study import Findings
 from lingprobe.report import table, terminal
-from lingprobe.report.files import write_whole
 from lingprobe.report.heatmap import heatmap_png
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from lingprobe.files import write_whole
 from lingprobe.printable import printable
-from lingprobe.report.files import write_whole
 from lingprobe.steering.samples import Sample
 
 FORMAT_VERSION = 1

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,9 +17,11 @@ def require_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
 
 
-def require_writable_file(path: Path) -> None:
+def require_writable_file(path: Path, inputs: Iterable[str | os.PathLike[str] | None] = ()) -> None:
     if path.is_dir():
         raise InputError(f"cannot write to {path}: it is a folder")
+    if path.exists() and any(name and os.path.exists(name) and path.samefile(name) for name in inputs):
+        raise InputError(f"cannot write to {path}: it is one of the inputs")
     require_writable(path.parent)
 
 
