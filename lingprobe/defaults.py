@@ -2,6 +2,10 @@
 
 MODEL = "openai-community/gpt2"
 STEERED_MODEL = "openai-community/gpt2-medium"
+HEADS = ("sentiment", "clickbait")
+JUDGES = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2-medium")
+SENTIMENT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+TOP_HEADS = 16
 TASKS = ("pos", "pos-ambiguous", "depth", "identity")
 POOL = "last"
 AMBIG_MIN = 0.15

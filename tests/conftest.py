@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+GUARD = 12345.0
 GPU = torch.cuda.is_available()
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports triton, as transformers does
@@ -24,6 +25,24 @@ def backend(request):
 @pytest.fixture(scope="session")
 def device(backend):
     return torch.device("cuda" if GPU and backend != "numba" else "cpu")
+
+
+@pytest.fixture(scope="module")
+def guarded_buffers():
+    """New buffers start as NaN between guards, so that a missed or a stray store shows."""
+    made, unguarded = [], torch.Tensor.new_empty
+
+    def new_empty(self, *shape, **options):
+        if options:  # the interpreter's own call
+            return unguarded(self, *shape, **options)
+        whole = self.new_full((torch.Size(shape).numel() + 128,), GUARD)
+        made.append(whole)
+        return whole[64:-64].fill_(torch.nan).view(shape)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "new_empty", new_empty)
+        yield
+    assert all((whole[:64] == GUARD).all() and (whole[-64:] == GUARD).all() for whole in made)
 
 
 @pytest.fixture(scope="session")

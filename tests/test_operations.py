@@ -9,25 +9,7 @@ from torch.testing import assert_close
 from lingprobe_kernels import BackendError, operations
 
 REFERENCE = operations("reference", torch.device("cpu"))
-GUARD = 12345.0
-
-
-@pytest.fixture(scope="module", autouse=True)
-def guarded_buffers():
-    """New buffers start as NaN between guards, so that a missed or a stray store shows."""
-    made, unguarded = [], torch.Tensor.new_empty
-
-    def new_empty(self, *shape, **options):
-        if options:  # the interpreter's own call
-            return unguarded(self, *shape, **options)
-        whole = self.new_full((torch.Size(shape).numel() + 128,), GUARD)
-        made.append(whole)
-        return whole[64:-64].fill_(torch.nan).view(shape)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.Tensor, "new_empty", new_empty)
-        yield
-    assert all((whole[:64] == GUARD).all() and (whole[-64:] == GUARD).all() for whole in made)
+pytestmark = pytest.mark.usefixtures("guarded_buffers")
 
 
 @settings(max_examples=10)

@@ -1,6 +1,6 @@
 """From a model's name to its weights and tokenizer, on the right device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,15 +45,28 @@ def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torc
 
 def load_pretrained(name: str, dtype: torch.dtype | None, with_head: bool) -> tuple[Any, Any]:
     """The model, with or without its next-token head, and its tokenizer."""
-    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModel, AutoModelForCausalLM
+
+    return _load(name, dtype, AutoModelForCausalLM, require_steerable) if with_head else _load(name, dtype, AutoModel)
+
+
+def load_classifier(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
+    from transformers import AutoModelForSequenceClassification
+
+    return _load(name, dtype, AutoModelForSequenceClassification)
+
+
+def _load(
+    name: str, dtype: torch.dtype | None, auto_class: Any, check: Callable[[Any], None] = lambda config: None
+) -> tuple[Any, Any]:
+    from transformers import AutoConfig, AutoTokenizer
 
     try:
         with _quiet_transformers():
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
-            if with_head:
-                require_steerable(config)
-            model, loading = (AutoModelForCausalLM if with_head else AutoModel).from_pretrained(
+            check(config)
+            model, loading = auto_class.from_pretrained(
                 name,
                 config=config,
                 dtype=dtype or "auto",
