@@ -14,11 +14,17 @@ def standardised(train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
     return centred.mul_(scale), (test - mean).mul_(scale)
 
 
+def _standardised_as_published(train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
+    """With `std`, as ling_probe.py does it. That is a good part of its time for ridge."""
+    deviation, mean = train.std(0).clamp_min(1e-6), train.mean(0)
+    return (train - mean) / deviation, (test - mean) / deviation
+
+
 def adam_loop(train: Tensor, labels: Tensor, test: Tensor, truth: Tensor) -> Tensor:
     """ling_probe.py's recipe: for each cell, 300 full-batch AdamW steps from 0.02 on a cosine schedule."""
     scores = []
     for cell in range(train.shape[1]):
-        inputs, unseen = standardised(train[:, cell], test[:, cell])
+        inputs, unseen = _standardised_as_published(train[:, cell], test[:, cell])
         classifier = torch.nn.Linear(train.shape[2], int(labels.max()) + 1, device=train.device)
         adam = torch.optim.AdamW(classifier.parameters(), lr=0.02, weight_decay=0.001)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, T_max=300)
@@ -35,7 +41,7 @@ def normal_equations_loop(train: Tensor, targets: Tensor, test: Tensor, truth: T
     """ling_probe.py's recipe: for each cell, a float64 solve with 0.01 on the diagonal."""
     scores = []
     for cell in range(train.shape[1]):
-        parts = standardised(train[:, cell], test[:, cell])
+        parts = _standardised_as_published(train[:, cell], test[:, cell])
         inputs, unseen = (functional.pad(part, (0, 1), value=1.0).double() for part in parts)
         system = inputs.T @ inputs
         system.diagonal().add_(0.01)

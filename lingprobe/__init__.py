@@ -11,7 +11,10 @@ if TYPE_CHECKING:
     from lingprobe.estimators.ridge import RidgeProbe
     from lingprobe.estimators.softmax import SoftmaxProbe
     from lingprobe.report.report import Report
+    from lingprobe.steering.chosen_heads import best_heads
     from lingprobe.steering.drop_in import perturb_past
+    from lingprobe.steering.evaluation import Evaluator
+    from lingprobe.steering.head_training import train_head
     from lingprobe.steering.heads import AttributeHead
     from lingprobe.steering.samples import Sample
     from lingprobe.steering.steerer import Steerer
@@ -19,20 +22,26 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "AttributeHead",
+    "Evaluator",
     "InputError",
     "Report",
     "RidgeProbe",
     "Sample",
     "SoftmaxProbe",
     "Steerer",
+    "best_heads",
     "fit_probe",
     "perturb_past",
     "probe",
+    "train_head",
 ]
 
 # Imported on first use, so that `lingprobe --help` does not wait for torch.
 _HOMES = {
     "AttributeHead": "steering.heads",
+    "Evaluator": "steering.evaluation",
+    "best_heads": "steering.chosen_heads",
+    "train_head": "steering.head_training",
     "Sample": "steering.samples",
     "Steerer": "steering.steerer",
     "perturb_past": "steering.drop_in",

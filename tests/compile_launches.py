@@ -52,6 +52,37 @@ def launches():
     for width, classes, dtype in cases:
         features, weights = meta(CELLS, ROWS, width, dtype=dtype), meta(2, classes, width + 1)
         yield f"softmax {width}x{classes} {dtype}", softmax_xent, (features, indices, weights, indices[:2])
+    yield from steering_launches()
+
+
+def steering_launches():
+    from lingprobe_kernels.cache_attention.kernel import cache_attention, cache_attention_backward
+    from lingprobe_kernels.cache_attention.reference import Scoring
+    from lingprobe_kernels.kv_step.kernel import kv_step
+    from lingprobe_kernels.kv_step.reference import StepRule
+    from lingprobe_kernels.steering_loss.kernel import steering_loss
+    from lingprobe_kernels.steering_loss.reference import Bags
+
+    lengths = meta(10, dtype=torch.long)
+    for width, group, scoring in [
+        (64, 1, Scoring(0.125)),
+        (80, 1, Scoring(0.1)),
+        (128, 4, Scoring(0.1, 4096)),
+        (256, 2, Scoring(0.1, 512, 50.0)),
+    ]:
+        query, new, extras = meta(10, 8 * group, width), meta(10, 8, width), group > 1
+        cache, window = meta(24, 2, 10, 8, 55, width), meta(24, 2, 10, 8, 5, width)
+        yield f"attention {width}", cache_attention, (query, new, new, cache[0], lengths, scoring)
+        yield (
+            f"backward {width}",
+            cache_attention_backward,
+            (query, query, cache[0], lengths, scoring, window[0], extras),
+        )
+        rule = StepRule(meta(24, 2, 8), meta(10), 1.5, extras, extras, not extras)
+        yield f"step {width}", kv_step, (cache, window, lengths, meta(24, 10), rule)
+    for vocabulary in 50_257, 151_936:
+        bags = Bags(meta(2, 149, dtype=torch.long), meta(10, 2, 149), meta(10, 2), True)
+        yield f"loss {vocabulary}", steering_loss, (meta(10, vocabulary), meta(10, vocabulary), bags, 0.01)
 
 
 def resources(kernel):

@@ -21,7 +21,9 @@ def test_launches_compile_within_budget(capability):
     command = [sys.executable, script, str(capability)]
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     kernels = [json.loads(line) for line in output.splitlines()]
-    assert {kernel["kernel"] for kernel in kernels} >= {"_moments", "_ridge_solve", "_one_pass", "_logits", "_gradient"}
+    probing = {"_moments", "_ridge_solve", "_one_pass", "_logits", "_gradient"}
+    steering = {"_attention", "_query_gradient", "_cache_gradient", "_kv_step", "_steering_loss"}
+    assert {kernel["kernel"] for kernel in kernels} >= probing | steering
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY, kernel
         assert kernel["spilled"] == 0, kernel

@@ -21,6 +21,12 @@ cpu = torch.device("cpu")
 arguments = torch.randn(2, 1001, 83), torch.randint(6, (1001,)), torch.randn(2, 6, 84) / 9, torch.arange(2)
 ours, truth = (operations(name, cpu).softmax_xent(*arguments) for name in ("numba", "reference"))
 torch.testing.assert_close(ours, truth, rtol=0, atol=1e-6)
+arguments = torch.randn(9001, 3, 83), torch.randperm(9001), torch.randn(3, 83), torch.randn(9001, 2)
+ours, truth = (operations(name, cpu).moments(*arguments) for name in ("numba", "reference"))
+torch.testing.assert_close(ours, truth, rtol=1e-5, atol=1e-3)
+weight, rows = torch.randn(70, 131).bfloat16(), torch.randn(7, 131).bfloat16().float()
+ours = operations("numba", cpu).frozen_product(weight, None)(rows)
+torch.testing.assert_close(ours, rows @ weight.float().T, rtol=0, atol=1e-4)
 print(torch.get_num_threads(), simd.LANES)
 """
 

@@ -40,7 +40,7 @@ class Operations:
         [Tensor, Tensor, Tensor, Tensor, attention.Scoring, Tensor, bool], tuple[Tensor, Tensor, Tensor]
     ]
     kv_step: Callable[[Tensor, Tensor, Tensor, Tensor, kv_step.StepRule], None]
-    steering_loss: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+    steering_loss: Callable[[Tensor, Tensor, steering_loss.Bags, float], tuple[Tensor, Tensor]]
 
 
 _REFERENCE = Operations(
@@ -85,11 +85,11 @@ def _numba(device: torch.device) -> Operations:
     from lingprobe_kernels.cache_attention.fused_loop import cache_attention, cache_attention_backward
     from lingprobe_kernels.frozen_product.fused_loop import frozen_product
     from lingprobe_kernels.kv_step.fused_loop import kv_step
+    from lingprobe_kernels.moments.fused_loop import moments
     from lingprobe_kernels.softmax_xent.fused_loop import softmax_xent
 
-    return _overriding(
-        _TORCH, "numba", softmax_xent, frozen_product, cache_attention, cache_attention_backward, kv_step
-    )
+    loops = moments, softmax_xent, frozen_product, cache_attention, cache_attention_backward, kv_step
+    return _overriding(_TORCH, "numba", *loops)
 
 
 def _triton(device: torch.device) -> Operations:

@@ -77,18 +77,23 @@ class _CacheAttention(torch.autograd.Function):
         return *to_inputs, None, None, None, None
 
 
+def attend_to_texts(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    """Right-padded texts, from position 0, with no cache."""
+    positions = torch.arange(query.shape[2], device=query.device)
+    return attend(query, key, value, positions[:, None] - positions, scoring).transpose(1, 2)
+
+
 @dataclass(frozen=True)
 class Prompts:
-    """Right-padded prompts, from position 0. Cache row `rows[i]` gets the entries of prompt `sources[i]`."""
+    """Texts that fill a cache. Cache row `rows[i]` gets the entries of prompt `sources[i]`."""
 
     cache: KVCache
     rows: Tensor
     sources: Tensor
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        positions = torch.arange(query.shape[2], device=query.device)
-        self.cache.entries[layer, :, :, :, : len(positions)][:, self.rows] = torch.stack([key, value])[:, self.sources]
-        return attend(query, key, value, positions[:, None] - positions, scoring).transpose(1, 2)
+        self.cache.entries[layer, :, :, :, : key.shape[2]][:, self.rows] = torch.stack([key, value])[:, self.sources]
+        return attend_to_texts(layer, query, key, value, scoring)
 
 
 @dataclass(frozen=True)

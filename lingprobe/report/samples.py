@@ -1,37 +1,30 @@
-"""Samples in a terminal and in a file."""
+"""Samples in a terminal."""
 
-import dataclasses
-import json
-import re
 import sys
-from collections.abc import Collection, Iterable
-from pathlib import Path
+from collections.abc import Collection
 
 from rich.console import Console
 from rich.text import Text
 
-from lingprobe.files import write_whole
 from lingprobe.printable import printable
+from lingprobe.steering.bags import entry_pattern
 from lingprobe.steering.samples import Sample
-
-FORMAT_VERSION = 1
-
-
-def save_samples(path: Path, samples: Iterable[Sample]) -> None:
-    records = (dataclasses.asdict(sample) | {"format_version": FORMAT_VERSION} for sample in samples)
-    write_whole(path, "".join(json.dumps(record) + "\n" for record in records).encode())
 
 
 class SamplePrinter:
-    """Prints text as it comes, with the `marked` words in colour."""
+    """Prints text as it comes, with the `marked` words in colour.
 
-    def __init__(self, marked: Collection[str]) -> None:
+    `loss_detail` is 0 for no losses, 1 for each sample's mean, and 2 for every token's.
+    """
+
+    def __init__(self, marked: Collection[str], loss_detail: int) -> None:
+        self._loss_detail = loss_detail
         self._console = Console(soft_wrap=True, force_terminal=True if marked else None)
-        words = "|".join(map(re.escape, sorted(marked, key=len, reverse=True)))
-        self._pattern = re.compile(rf"(?<= )(?:{words})(?!\w)") if marked else None
+        self._pattern = entry_pattern(marked) if marked else None
 
-    def heading(self, title: str) -> None:
+    def start(self, title: str, text: str) -> None:
         self._console.print(Text(f"= {title} =", style="bold"))
+        self.write(text)
 
     def write(self, piece: str) -> None:
         shown = printable(piece, keep="\n\t")
@@ -43,11 +36,10 @@ class SamplePrinter:
             sys.stdout.write(shown)
             sys.stdout.flush()
 
-    def finish(self, sample: Sample, loss_detail: int) -> None:
-        """`loss_detail` is 0 for nothing, 1 for the mean loss, 2 for every token's."""
+    def finish(self, sample: Sample) -> None:
         self.write("\n")
-        if sample.loss and loss_detail:
+        if sample.loss and self._loss_detail:
             self.write(f"mean loss {sum(token[-1] for token in sample.loss) / len(sample.loss):.3f}\n")
-        for number, token in enumerate(sample.loss if loss_detail > 1 else (), start=1):
+        for number, token in enumerate(sample.loss if self._loss_detail > 1 else (), start=1):
             self.write(f"token {number}: loss {' '.join(f'{loss:.3f}' for loss in token)}\n")
         self.write("\n")

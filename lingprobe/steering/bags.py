@@ -1,74 +1,87 @@
-"""Bags of words: from names, files or lists to token ids."""
+"""Bags of words and phrases: from names, files or lists to weighted entries, and finding them in text."""
 
+import math
 import os
-import warnings
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from lingprobe.corpus.text_files import read_lines
+from lingprobe.corpus.text_files import read_text
 from lingprobe.errors import InputError
 
 _FOLDER = Path(__file__).with_name("topics")
 TOPICS = sorted(path.stem for path in _FOLDER.glob("*.txt"))
-_WORDS_NAMED = 12
+# Scripts written without spaces: Thai to Myanmar, Khmer, and those of Chinese and Japanese.
+_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u3190-\u9fff\uf900-\ufaff\uff00-\uff9f\U00020000-\U0003ffff"
+_LETTER = rf"[^\W{_UNSPACED}]"
 
-BagSource = str | os.PathLike[str] | Sequence[str | os.PathLike[str] | Iterable[str]]
-
-
-class Bag(NamedTuple):
-    name: str
-    words: list[str]
-
-
-class SkippedWordsWarning(UserWarning):
-    """Some of a bag's words are not one token, and so take no part in steering."""
+Bag = dict[str, float]  # entry -> weight
+BagPart = str | os.PathLike[str] | Mapping[str, float] | Iterable[str]
+BagSource = str | os.PathLike[str] | Mapping[str, float] | Sequence[BagPart]
 
 
 def read_bags(source: BagSource | None) -> list[Bag]:
-    """`source` is topic names or paths joined by `;`, or a list of topic names, paths and word lists."""
+    """`source` is topics or paths joined by `;`, or a list of topics, paths, word lists and word -> weight maps."""
     if source is None:
         return []
     if isinstance(source, str):
         source = [part.strip() for part in source.split(";") if part.strip()]
-    parts = [source] if isinstance(source, os.PathLike) else list(source)
+    parts = [source] if isinstance(source, os.PathLike | Mapping) else list(source)
     if not parts:
-        raise InputError("bag_of_words is empty")
+        raise InputError("the bag of words is empty")
     return [_read_bag(part, number) for number, part in enumerate(parts, start=1)]
 
 
-def _read_bag(part: str | os.PathLike[str] | Iterable[str], number: int) -> Bag:
+def merged(bags: Iterable[Bag]) -> Bag:
+    return {entry: weight for bag in bags for entry, weight in bag.items()}
+
+
+def follows_a_space(entry: str) -> bool:
+    return not re.match(f"[{_UNSPACED}]", entry)
+
+
+def entry_pattern(entries: Iterable[str]) -> re.Pattern[str]:
+    """Finds whole entries in any case, the longest first."""
+    choices = "|".join(r"\s+".join(map(re.escape, entry.split())) for entry in sorted(entries, key=len, reverse=True))
+    edge = rf"(?:(?<!{_LETTER})|(?!{_LETTER}))"
+    return re.compile(f"{edge}(?:{choices or '(?!)'}){edge}", re.IGNORECASE)
+
+
+def _read_bag(part: BagPart, number: int) -> Bag:
+    """An entry that is repeated counts once, with its first weight."""
+    name = os.fspath(part) if isinstance(part, str | os.PathLike) else f"number {number}"
+    entries: Iterable[tuple[str, Any, Any]]
     if isinstance(part, str | os.PathLike):
-        name = os.fspath(part)
         if part not in TOPICS and not os.path.exists(name):
             raise InputError(f"unknown topic {name!r}: it is neither a file nor one of {', '.join(TOPICS)}")
-        lines = read_lines(_FOLDER / f"{name}.txt" if part in TOPICS else name)
-        words = [line for line in lines if not line.startswith("#")]
+        entries = _file_entries(_FOLDER / f"{name}.txt" if part in TOPICS else Path(name))
     else:
-        name, entries = f"number {number}", list(part) if isinstance(part, Iterable) else [part]
-        if not all(isinstance(entry, str) for entry in entries):
-            raise InputError(f"the bag {name} must be a list of words")
-        words = [entry.strip() for entry in entries if entry.strip()]
-    if not words:
+        words = part if isinstance(part, Iterable) else [part]
+        entries = ((f"the bag {name}", word, part[word] if isinstance(part, Mapping) else 1) for word in words)
+    bag: Bag = {}
+    for place, entry, weight in entries:
+        if not isinstance(entry, str):
+            raise InputError(f"{place} must be a list of words, but holds {entry!r}")
+        if not (isinstance(weight, Real) and 0 < float(weight) < math.inf):
+            raise InputError(f"{place}: the weight of {entry!r} must be a number above 0, not {weight!r}")
+        if entry.strip():
+            bag.setdefault(" ".join(entry.split()), float(weight))
+    if not bag:
         raise InputError(f"the bag {name} is empty")
-    return Bag(name, list(dict.fromkeys(words)))
+    return bag
 
 
-def bag_tokens(bag: Bag, tokenizer: Any) -> list[int]:
-    """The distinct tokens of the words that are one token after a space. A warning names the others."""
-    # After another word, because some tokenizers treat a text's first space in a way of their own.
-    texts = ["a", *(f"a {word}" for word in bag.words)]
-    first, *encoded = tokenizer(texts, add_special_tokens=False, split_special_tokens=True)["input_ids"]
-    tokens = {
-        word: ids[-1]
-        for word, ids in zip(bag.words, encoded, strict=True)
-        if ids[:-1] == first and ids[-1] != tokenizer.unk_token_id
-    }
-    skipped = [word for word in bag.words if word not in tokens]
-    named = ", ".join(skipped[:_WORDS_NAMED]) + (", ..." if len(skipped) > _WORDS_NAMED else "")
-    if not tokens:
-        raise InputError(f"the bag {bag.name} is empty for this model: none of its words is a single token ({named})")
-    if skipped:
-        message = f"the bag {bag.name} leaves out {len(skipped)} of {len(bag.words)} words, which are not one token"
-        warnings.warn(f"{message}: {named}", SkippedWordsWarning, stacklevel=4)
-    return sorted(set(tokens.values()))
+def _file_entries(path: Path) -> Iterable[tuple[str, str, float | str]]:
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        entry, _, weight = line.strip().partition("\t")
+        if not re.match(r"#+(\s|$)", entry):  # a hashtag is an entry
+            yield f"{path}:{number}", entry, _number(weight) if weight else 1.0
+
+
+def _number(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text

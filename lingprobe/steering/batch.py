@@ -8,11 +8,19 @@ from typing import NamedTuple
 
 import numpy
 import torch
+from torch import Tensor
 
 from lingprobe.models.decoder import Decoder, Step
-from lingprobe.steering.perturbation import Attributes, Perturbation, Plain
+from lingprobe.models.kv_cache import WindowGradient
+from lingprobe.steering.attributes import Attributes
+from lingprobe.steering.perturbation import Perturbation, Plain
+from lingprobe.steering.published_rule import PublishedRule
 from lingprobe.steering.sampling import next_tokens
 from lingprobe.steering.settings import Settings
+from lingprobe.steering.strength_rule import StrengthRule
+
+# Plain rows that ride along go through the backward pass too, which is free only while memory sets the pace.
+_MOST_RIDING_ALONG = {"cpu": 5, "cuda": 64}
 
 
 class Request(NamedTuple):
@@ -27,14 +35,18 @@ class Batch:
         self._decoder, self._settings = decoder, settings
         device, count = decoder.device, len(requests)
         # Each sample has a steered row in the cache and, after all of those, a plain one.
-        self._copies = 2 if attributes else 1
-        earlier = [request.context[:-1] for request in requests] * self._copies
+        earlier = [request.context[:-1] for request in requests] * (2 if attributes else 1)
         capacity = max(map(len, earlier)) + settings.length + 1
         self._cache = decoder.new_cache([len(tokens) for tokens in earlier], capacity)
         self._hidden_sum = decoder.prefill(self._cache, earlier)[:count]
         self._steered, self._plain = slice(count), slice(count, None)
-        steered_cache = self._cache.rows(self._steered)
-        self._perturbation = Perturbation(decoder, steered_cache, attributes, settings) if attributes else None
+        self._perturbation: Perturbation | None = None
+        if attributes:
+            parts = decoder, self._cache.rows(self._steered), attributes, settings
+            calibration = attributes.calibration
+            self._perturbation = PublishedRule(*parts) if calibration is None else StrengthRule(*parts, calibration)
+            self._perturbation.tracker.begin([request.context for request in requests])
+            self._perturbation.prepare(None)
         self._last = torch.tensor([request.context[-1] for request in requests], device=device)
         self._seen = torch.zeros(count, decoder.vocabulary, dtype=torch.bool, device=device)
         for seen, request in zip(self._seen, requests, strict=True):
@@ -48,32 +60,39 @@ class Batch:
     def advance(self, perturb: bool) -> None:
         """One more token for every sample. Without `perturb` the cache keeps its edits but gets no new ones."""
         perturbation, iterations = self._perturbation, self.losses.shape[1]
-        window = perturbation.window if perturbation and perturb and iterations else None
-        # The plain rows ride along with the first iteration: the weights are read once for both.
-        with torch.set_grad_enabled(window is not None):
-            both = self._decoder.step(self._last.repeat(self._copies), self._cache, window)
-            steered = both.rows(self._steered)
         if perturbation is None:
-            self._emit(steered, None)
+            self._emit(self._decoder.step(self._last, self._cache).logits, None)
             return
-        plain = Step(both.logits.detach(), both.hidden.detach()).rows(self._plain)
-        reference = Plain(
-            plain.logits.log_softmax(1), self._hidden_sum, self._cache.rows(self._plain).including_newest()
+        window, cache = perturbation.window if perturb and iterations else None, self._cache.rows(self._steered)
+        steered, step = self._first_passes(window)
+        plain = Plain(
+            step, step.logits.log_softmax(1), self._hidden_sum, self._cache.rows(self._plain).including_newest()
         )
         losses = []
         for remaining in reversed(range(iterations if window else min(iterations, 1))):
-            losses.append(perturbation.iterate(steered, reference))
+            losses.append(perturbation.iterate(steered, plain))
             if window:
-                steered = self._decoder.step(self._last, self._cache.rows(self._steered), window if remaining else None)
+                steered = self._decoder.step(self._last, cache, window if remaining else None)
         if losses:
             self.losses.index_copy_(0, self._time, torch.stack(losses).expand(1, iterations, -1))
-        self._hidden_sum += plain.hidden
-        self._emit(steered, plain)
+        self._hidden_sum += step.hidden
+        self.finite &= step.logits.sum(1).isfinite()
+        self._emit(*perturbation.fuse(steered, plain))
+        perturbation.prepare(self._last)
 
-    def _emit(self, steered: Step, plain: Step | None) -> None:
-        draws, plain_logits = self._draws.index_select(0, self._time)[0], None if plain is None else plain.logits
-        self._last.copy_(next_tokens(steered.logits, plain_logits, self._seen, draws, self._settings))
-        self.finite &= steered.logits.sum(1).isfinite()
+    def _first_passes(self, window: WindowGradient | None) -> tuple[Step, Step]:
+        """The steered and the plain step. Few rows go together, so that the weights are read once for both."""
+        step, rows = self._decoder.step, self._cache.rows
+        if len(self._last) > _MOST_RIDING_ALONG[self._decoder.device.type]:
+            return step(self._last, rows(self._steered), window), step(self._last, rows(self._plain))
+        with torch.set_grad_enabled(window is not None):
+            both = step(self._last.repeat(2), self._cache, window)
+            return both.rows(self._steered), Step(both.logits.detach(), both.hidden.detach()).rows(self._plain)
+
+    def _emit(self, logits: Tensor, plain: Tensor | None) -> None:
+        draws = self._draws.index_select(0, self._time)[0]
+        self._last.copy_(next_tokens(logits, plain, self._seen, draws, self._settings))
+        self.finite &= logits.sum(1).isfinite()
         self.tokens.index_copy_(0, self._time, self._last[None])
         self._seen.scatter_(1, self._last[:, None], True)
         self._cache.lengths.add_(1)

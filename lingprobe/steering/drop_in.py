@@ -12,10 +12,13 @@ from torch import Tensor
 
 from lingprobe.backend import operations_for
 from lingprobe.errors import InputError
-from lingprobe.models.decoder import Decoder
+from lingprobe.models.decoder import Decoder, Step
 from lingprobe.models.kv_cache import KVCache
-from lingprobe.steering.perturbation import Attributes, Perturbation, Plain
+from lingprobe.steering.attributes import Attributes
+from lingprobe.steering.perturbation import Plain
+from lingprobe.steering.published_rule import PublishedRule
 from lingprobe.steering.settings import Settings
+from lingprobe.steering.spelling import Spelling
 from lingprobe_kernels.matmul import full_precision
 
 _BAGS, _HEAD = 1, 2  # the bits of loss_type
@@ -70,14 +73,15 @@ def perturb_past(
         cache = _own_copy(decoder, past, len(tokens), 1)
         in_its_dtype = partial(_classify, classifier, model.dtype) if loss_type & _HEAD else None
         bags = _bags(one_hot_bows_vectors, decoder) if loss_type & _BAGS else []
-        perturbation = Perturbation(decoder, cache, Attributes(bags, in_its_dtype, class_label or 0), settings)
+        perturbation = PublishedRule(decoder, cache, Attributes(bags, False, in_its_dtype, class_label or 0), settings)
+        perturbation.prepare(None)
         if grad_norms is not None:
             perturbation.norms.copy_(torch.stack([norm.reshape(-1) for norm in grad_norms]))
         zeros = cache.entries.new_zeros
+        logits = zeros(len(tokens), decoder.vocabulary) if unpert_logits is None else unpert_logits[:, -1].float()
         plain = Plain(
-            zeros(len(tokens), decoder.vocabulary)
-            if unpert_logits is None
-            else unpert_logits[:, -1].float().log_softmax(1),
+            Step(logits, zeros(len(tokens), decoder.width)),
+            logits.log_softmax(1),
             zeros(len(tokens), decoder.width) if accumulated_hidden is None else accumulated_hidden.float(),
             _own_copy(decoder, unpert_past, len(tokens), horizon_length) if loss_type & _HEAD else cache,
         )
@@ -101,12 +105,12 @@ def _classify(classifier: Any, model_dtype: torch.dtype, hidden: Tensor) -> Tens
     return classifier(hidden.to(dtype)).float()
 
 
-def _bags(one_hots: Sequence[Tensor] | None, decoder: Decoder) -> list[list[int]]:
+def _bags(one_hots: Sequence[Tensor] | None, decoder: Decoder) -> list[list[Spelling]]:
     if not one_hots or any(bag.shape[1:] != (decoder.vocabulary,) or not len(bag) for bag in one_hots):
         raise InputError(
             f"one_hot_bows_vectors must hold a [words, {decoder.vocabulary}] matrix for each bag, none empty"
         )
-    return [bag.amax(0).nonzero()[:, 0].tolist() for bag in one_hots]
+    return [[Spelling((token,), [1.0]) for token in bag.amax(0).nonzero()[:, 0].tolist()] for bag in one_hots]
 
 
 def _own_copy(decoder: Decoder, past: Any, rows: int, spare: int) -> KVCache:

@@ -9,8 +9,8 @@ import torch
 
 from lingprobe.errors import InputError
 from lingprobe.models.decoder import Decoder
+from lingprobe.steering.attributes import Attributes
 from lingprobe.steering.batch import Batch, Request, bytes_per_sample
-from lingprobe.steering.perturbation import Attributes
 from lingprobe.steering.replay import replayable
 from lingprobe.steering.settings import Settings
 from lingprobe_kernels.memory import free_bytes
@@ -26,15 +26,13 @@ class Continuation(NamedTuple):
     loss: list[list[float]]
 
 
-def plan_batches(
-    decoder: Decoder, requests: Sequence[Request], settings: Settings, batch_size: int | None
-) -> Iterator[list[int]]:
+def plan_batches(decoder: Decoder, requests: Sequence[Request], settings: Settings) -> Iterator[list[int]]:
     """Indices of requests with contexts of like length, as many as fit in half of the free memory."""
     waiting = sorted(range(len(requests)), key=lambda index: -len(requests[index].context))
     budget = free_bytes(decoder.device) // 2
     while waiting:
         fitting = budget // bytes_per_sample(decoder, len(requests[waiting[0]].context), settings)
-        size = batch_size or max(min(fitting, _LARGEST_BATCH[decoder.device.type]), 1)
+        size = settings.batch_size or max(min(fitting, _LARGEST_BATCH[decoder.device.type]), 1)
         yield waiting[:size]
         waiting = waiting[size:]
 
@@ -55,7 +53,7 @@ def run_batch(
     while done < settings.length:
         stop = min(done + _TOKENS_BETWEEN_LOOKS[decoder.device.type], settings.length)
         for time in range(done, stop):
-            steps[time < settings.grad_length and settings.stepsize > 0]()
+            steps[time < settings.grad_length and bool(settings.stepsize or settings.strength)]()
         if not batch.finite.all():
             raise InputError("the model's logits became NaN or infinite; try dtype fp32 or bf16, or a smaller stepsize")
         for text, new in zip(texts, batch.tokens[done:stop].T.tolist(), strict=True):

@@ -1,7 +1,7 @@
 """Attribute heads: linear classifiers on the mean of a text's final hidden states."""
 
-import json
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
@@ -10,12 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lingprobe.corpus.text_files import read_text
+from lingprobe import defaults
 from lingprobe.errors import InputError
+from lingprobe.files import write_whole
+from lingprobe.models.decoder import Decoder
+from lingprobe.steering.head_files import encode_head, read_head
+
+_FOLDER = Path(__file__).with_name("trained_heads")
+# Wide enough for 16-bit rounding and light fine-tuning. Unrelated models differ by more than 1.
+_FINGERPRINT_TOLERANCE = 0.05
 
 
 class AttributeHead:
-    """`weight` is [classes, width] and `bias` is [classes]. `classes` names them, as a list or as name -> index."""
+    """`weight` is [classes, width] and `bias` is [classes]. `classes` names them, as a list or as name -> index.
+
+    A head from `train_head` also knows its `model` by name and by `fingerprint`, and its held-out `accuracy`.
+    """
 
     def __init__(
         self,
@@ -23,6 +33,10 @@ class AttributeHead:
         bias: Any,
         classes: Sequence[str] | Mapping[str, int] = (),
         default_class: str | int | None = None,
+        *,
+        model: str | None = None,
+        fingerprint: Tensor | None = None,
+        accuracy: float | None = None,
     ) -> None:
         self.weight, self.bias = (torch.as_tensor(part).detach().float() for part in (weight, bias))
         if self.weight.ndim != 2 or len(self.weight) < 2 or self.bias.shape != self.weight.shape[:1]:
@@ -31,27 +45,15 @@ class AttributeHead:
         if not (self.weight.isfinite().all() and self.bias.isfinite().all()):
             raise InputError("the head's weights contain NaN or an infinite value")
         self.classes = dict(classes) if isinstance(classes, Mapping) else {str(n): i for i, n in enumerate(classes)}
-        self.default_class = default_class
+        self.default_class, self.model, self.fingerprint, self.accuracy = default_class, model, fingerprint, accuracy
 
     @classmethod
-    def load(cls, weights: str | os.PathLike[str], meta: str | os.PathLike[str] | None = None) -> "AttributeHead":
-        """From run_pplm.py's files: a state dict with `mlp.weight` and `mlp.bias`, and optionally its JSON."""
-        try:
-            state = torch.load(weights, map_location="cpu", weights_only=True)
-        except OSError as error:
-            raise InputError(f"cannot read {weights}: {error.strerror}") from error
-        except Exception as error:  # the unpickler raises whatever the bytes lead it to
-            raise InputError(f"{weights} is not a torch file of plain tensors") from error
-        if not (
-            isinstance(state, Mapping) and all(isinstance(state.get(k), Tensor) for k in ("mlp.weight", "mlp.bias"))
-        ):
-            raise InputError(f"{weights} does not hold the tensors mlp.weight and mlp.bias")
-        facts = {} if meta is None else _read_meta(Path(meta))
-        head = cls(state["mlp.weight"], state["mlp.bias"], facts.get("class_vocab", ()), facts.get("default_class"))
-        for key, actual in zip(("class_size", "embed_size"), head.weight.shape, strict=True):
-            if facts.get(key, actual) != actual:
-                raise InputError(f"{meta} gives {key} {facts[key]!r}, but {weights} has {actual}")
-        return head
+    def load(cls, path: str | os.PathLike[str], meta: str | os.PathLike[str] | None = None) -> "AttributeHead":
+        """A file from `save`, or run_pplm.py's state dict, optionally with its JSON."""
+        return cls(**read_head(Path(path), None if meta is None else Path(meta)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_whole(Path(path), encode_head(self))
 
     def class_index(self, label: str | int | None) -> int:
         """`label` is a class's name or number, or None for the head's default."""
@@ -66,29 +68,53 @@ class AttributeHead:
         raise InputError(f"{problem}; choose from {choices}")
 
 
+HeadSource = str | os.PathLike[str] | AttributeHead
+
+
 def open_head(
-    discrim: "str | os.PathLike[str] | AttributeHead | None",
-    weights: str | os.PathLike[str] | None,
-    meta: str | os.PathLike[str] | None,
-) -> AttributeHead | None:
+    discrim: HeadSource | None, weights: str | os.PathLike[str] | None, meta: str | os.PathLike[str] | None
+) -> AttributeHead | str | None:
+    """A built-in head stays a name until the model is known."""
     if discrim == "generic":
         if weights is None:
             raise InputError("discrim generic needs discrim_weights")
         return AttributeHead.load(weights, meta)
-    if weights is not None or (meta is not None and not isinstance(discrim, str | os.PathLike)):
+    is_path = isinstance(discrim, str | os.PathLike) and discrim not in defaults.HEADS
+    if weights is not None or (meta is not None and not is_path):
         raise InputError("discrim_weights and discrim_meta go with discrim generic")
-    if discrim is None or isinstance(discrim, AttributeHead):
+    if isinstance(discrim, AttributeHead | str | None) and not is_path:
         return discrim
     if not (isinstance(discrim, str | os.PathLike) and os.path.exists(discrim)):
-        raise InputError(f"unknown head {discrim!r}: give a head's file, or generic with discrim_weights")
+        raise InputError(
+            f"unknown head {discrim!r}: it is neither a file nor one of {', '.join(defaults.HEADS)}, generic"
+        )
     return AttributeHead.load(discrim, meta)
 
 
-def _read_meta(path: Path) -> dict[str, Any]:
-    try:
-        facts = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}:{error.lineno}: not JSON: {error.msg}") from error
-    if not isinstance(facts, dict) or not isinstance(facts.get("class_vocab", {}), dict):
-        raise InputError(f"{path} must hold a JSON object, whose class_vocab maps names to class numbers")
-    return facts
+def built_in_heads(name: str) -> list[AttributeHead]:
+    """One for each model that has it."""
+    return [AttributeHead.load(path) for path in sorted(_FOLDER.glob(f"{name}-*.safetensors"))]
+
+
+def head_for(head: AttributeHead | str, decoder: Decoder) -> AttributeHead:
+    """The head itself, or the built-in one of that name, once it is known to fit the model."""
+    training = f"lingprobe train-head --model {shlex.quote(decoder.name)} --data LABELLED.tsv --out HEAD.safetensors"
+    if isinstance(head, str):
+        built_in = built_in_heads(head)
+        if fitting := [candidate for candidate in built_in if _was_trained_on(candidate, decoder)]:
+            return fitting[0]
+        models = " and ".join(sorted(str(candidate.model) for candidate in built_in))
+        raise InputError(f"the built-in {head} head is for {models}; train one for this model with: {training}")
+    if head.weight.shape[1] != decoder.width:
+        raise InputError(f"the head has width {head.weight.shape[1]}, but the model's is {decoder.width}")
+    if head.fingerprint is not None and not _was_trained_on(head, decoder):
+        raise InputError(f"the head was trained on another model, {head.model}; train one for this with: {training}")
+    return head
+
+
+def _was_trained_on(head: AttributeHead, decoder: Decoder) -> bool:
+    """By weights, since one model goes by many names and folders."""
+    stored, own = head.fingerprint, decoder.fingerprint()
+    if stored is None or stored.shape != own.shape:
+        return False
+    return bool((stored - own).norm() <= _FINGERPRINT_TOLERANCE * own.norm())

@@ -1,6 +1,17 @@
-"""What a generation returns."""
+"""What a generation returns, and its JSON Lines file."""
 
-from dataclasses import dataclass
+import dataclasses
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lingprobe.corpus.text_files import read_text
+from lingprobe.errors import InputError
+from lingprobe.files import write_whole
+
+FORMAT_VERSION = 1
+_REQUIRED = {"prompt": str, "text": str, "token_ids": list, "steered": bool}
 
 
 @dataclass(frozen=True)
@@ -8,5 +19,49 @@ class Sample:
     prompt: str
     text: str  # the new text only
     token_ids: list[int]  # the new tokens, without an end token that stopped them
-    loss: list[list[float]]  # [steered token][iteration]
     steered: bool
+    loss: list[list[float]] = field(default_factory=list)  # [steered token][iteration]
+    model: str = ""
+    chat: bool = False  # the prompt was a user's turn, and the text is the reply
+
+    def distinct(self, n: int) -> float:
+        """The share of its token n-grams that repeat no earlier one."""
+        grams = self.ngrams(n)
+        return len(set(grams)) / len(grams) if grams else 1.0
+
+    def ngrams(self, n: int) -> list[tuple[int, ...]]:
+        return list(zip(*(self.token_ids[shift:] for shift in range(n)), strict=False))
+
+
+def opening(prompt: str, chat: bool) -> str:
+    """What stands before a sample's text when the two are read as one."""
+    return f"{prompt}\n\n" if chat else prompt
+
+
+def save_samples(path: Path, samples: Iterable[Sample]) -> None:
+    records = (dataclasses.asdict(sample) | {"format_version": FORMAT_VERSION} for sample in samples)
+    write_whole(path, "".join(json.dumps(record) + "\n" for record in records).encode())
+
+
+def load_samples(path: str | Path) -> list[Sample]:
+    lines = enumerate(read_text(path).split("\n"), start=1)
+    if not (samples := [_parsed(line, f"{path}:{number}") for number, line in lines if line.strip()]):
+        raise InputError(f"{path} holds no samples")
+    return samples
+
+
+def _parsed(line: str, place: str) -> Sample:
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{place}: not JSON: {error.msg}") from error
+    if not isinstance(record, dict):
+        raise InputError(f"{place}: expected a JSON object")
+    if (version := record.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(f"{place}: format version {version!r}; upgrade lingprobe to read it")
+    for name, kind in _REQUIRED.items():
+        if not isinstance(record.get(name), kind):
+            raise InputError(f"{place}: {name} is missing, or is not a {kind.__name__}")
+    if not all(isinstance(token, int) for token in record["token_ids"]):
+        raise InputError(f"{place}: token_ids must be whole numbers")
+    return Sample(**{item.name: record[item.name] for item in dataclasses.fields(Sample) if item.name in record})

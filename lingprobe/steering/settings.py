@@ -1,4 +1,4 @@
-"""The options of a generation, under run_pplm.py's names and with its defaults. Importing this costs nothing."""
+"""The options of a generation, under run_pplm.py's names. Importing this costs nothing."""
 
 import math
 from dataclasses import dataclass, field, fields
@@ -8,39 +8,67 @@ from typing import Any
 from lingprobe.errors import InputError, require_choice
 
 WINDOWS = ("oldest", "recent")
+# The defaults that differ from run_pplm.py's when `strength` sizes the steps.
+WITH_STRENGTH = {"num_iterations": 1, "window_length": 5, "gamma": 0.0, "kl_scale": 1.0, "gm_scale": 2.0}
 
 
-def _number(default: float, meaning: str, least: float = 0, most: float = math.inf, above: bool = False) -> Any:
-    return field(default=default, metadata={"meaning": meaning, "range": (least, most, above)})
+def _number(default: float | None, meaning: str, least: float = 0, most: float = math.inf, above: bool = False) -> Any:
+    facts = {"meaning": meaning, "whole": isinstance(default, int), "range": (least, most, above)}
+    return field(default=default, metadata=facts)
 
 
 @dataclass(frozen=True)
 class Settings:
+    """`Settings.of` fills in the defaults. Those written here are run_pplm.py's."""
+
     length: int = _number(100, "new tokens in each sample", least=1)
     num_samples: int = _number(1, "samples of each prompt", least=1)
-    stepsize: float = _number(0.02, "the size of each step on the cache")
+    best_of: int = _number(1, "candidates for each sample, of which the best is kept", least=1)
+    strength: float | None = _number(None, "how hard to steer; 1, the default, suits any model and attribute", most=100)
+    stepsize: float | None = _number(None, "in place of strength: steps of this size, exactly as published")
     num_iterations: int = _number(3, "steps for each token")
     grad_length: int = _number(10_000, "tokens after which the steps stop")
     window_length: int = _number(0, "cache entries that a step changes; 0 for all")
-    horizon_length: int = _number(1, "tokens that an attribute head looks ahead", least=1)
-    gamma: float = _number(1.5, "the power of the norm that divides the gradient", most=10)
+    horizon_length: int = _number(1, "with stepsize, tokens that an attribute head looks ahead", least=1)
+    gamma: float = _number(1.5, "the power of each layer's norm that divides its gradient", most=10)
     kl_scale: float = _number(0.01, "the weight of the divergence from the plain model")
-    gm_scale: float = _number(0.9, "the steered model's share in the geometric mean with the plain one", most=1)
+    gm_scale: float = _number(
+        0.9, "the steered model's share of the mean with the plain; with strength, its limit", most=2
+    )
     temperature: float = _number(1.0, "divides the steered logits", above=True)
     top_k: int = _number(10, "sample among this many tokens; 0 for all")
     top_p: float = _number(1.0, "sample among the likeliest tokens that hold this much probability", most=1, above=True)
     repetition_penalty: float = _number(1.0, "above 1, discourages tokens that are already in the text", above=True)
     seed: int = _number(0, "for sampling")
+    batch_size: int = _number(0, "samples at once; 0 for as many as fit")
     window: str = "oldest"
     decay: bool = False
     sample: bool = True
     stop_at_eos: bool = True
+    chat: bool = False
+
+    @classmethod
+    def of(cls, options: dict[str, Any], with_bags: bool = True) -> "Settings":
+        """Options that are None count as not given."""
+        given = {name: value for name, value in options.items() if value is not None}
+        if "stepsize" in given:
+            return cls(**given)
+        # A head's push is one steady direction, which a pull back to the plain model would only undo.
+        return cls(**{"strength": 1.0} | WITH_STRENGTH | ({} if with_bags else {"kl_scale": 0.0}) | given)
 
     def __post_init__(self) -> None:
         require_choice("window", self.window, WINDOWS)
         for option in fields(self):
-            if option.metadata:
-                _require_within(option.name, getattr(self, option.name), option.type is int, *option.metadata["range"])
+            if (facts := option.metadata) and (value := getattr(self, option.name)) is not None:
+                _require_within(option.name, value, facts["whole"], *facts["range"])
+        if self.strength is not None and self.stepsize is not None:
+            raise InputError("give strength or stepsize, not both")
+        if self.strength is None and self.gm_scale > 1:
+            raise InputError(f"with stepsize, gm_scale must be at most 1, not {self.gm_scale}")
+        if self.strength is not None and self.horizon_length > 1:
+            raise InputError("horizon_length goes with stepsize: strength does not look ahead")
+        if self.best_of > 1 and not self.sample:
+            raise InputError("best_of needs sampling: greedy candidates are all the same")
 
 
 def _require_within(name: str, value: Any, whole: bool, least: float, most: float, above: bool) -> None:

@@ -3,27 +3,37 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
 
 from lingprobe import defaults
-from lingprobe.backend import operations_for
 from lingprobe.errors import InputError
-from lingprobe.models.decoder import Decoder
-from lingprobe.models.encoding import require_known_tokens, special_tokens
-from lingprobe.models.language_model import ModelSource, device_for
-from lingprobe.models.loading import load_pretrained, resolve_dtype
-from lingprobe.steering.bags import BagSource, bag_tokens, read_bags
+from lingprobe.models.causal_model import open_causal_model
+from lingprobe.steering.attributes import Attributes
+from lingprobe.steering.bags import Bag, BagSource, merged, read_bags
 from lingprobe.steering.batch import Request
+from lingprobe.steering.calibration import Calibration, calibrate
+from lingprobe.steering.chosen_heads import HeadList, head_mask
 from lingprobe.steering.generation import plan_batches, run_batch
-from lingprobe.steering.heads import AttributeHead, open_head
-from lingprobe.steering.perturbation import Attributes
+from lingprobe.steering.heads import HeadSource, head_for, open_head
+from lingprobe.steering.ranking import bag_scores, best
 from lingprobe.steering.samples import Sample
 from lingprobe.steering.settings import Settings
+from lingprobe.steering.spelling import Speller
 from lingprobe_kernels.matmul import full_precision
+
+
+class _Job(NamedTuple):
+    prompts: list[str]
+    requests: list[Request]  # prompt by prompt, and the candidates for one sample together
+    bags: list[Bag]
+    avoided: Bag
+    attributes: Attributes
+    settings: Settings
 
 
 class Steerer:
@@ -38,45 +48,27 @@ class Steerer:
         dtype: str | torch.dtype | None = None,
         backend: str = "auto",
     ) -> None:
-        source: ModelSource = model if tokenizer is None else (model, tokenizer)
-        place = device_for(source, device)
-        precision, operations = resolve_dtype(dtype, place), operations_for(backend, place)
-        with torch.inference_mode(False):
-            is_name = isinstance(source, str | os.PathLike)
-            network, self.tokenizer = (
-                load_pretrained(os.fspath(model), precision, with_head=True) if is_name else source
-            )
-            self._decoder = Decoder(network, place, precision, operations)
-        self._start = special_tokens(self.tokenizer, causal=True)[0]
-        ends = network.generation_config.eos_token_id
-        self._end_tokens = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
+        self._model = open_causal_model(model if tokenizer is None else (model, tokenizer), device, dtype, backend)
+        self._decoder, self._speller = self._model.decoder, Speller(self._model)
+        self.tokenizer = self._model.tokenizer
 
     def generate(
         self,
         prompt: str | Sequence[str] = "",
         bag_of_words: BagSource | None = None,
-        discrim: "str | os.PathLike[str] | AttributeHead | None" = None,
+        discrim: HeadSource | None = None,
         class_label: str | int | None = None,
         *,
-        discrim_weights: str | os.PathLike[str] | None = None,
-        discrim_meta: str | os.PathLike[str] | None = None,
-        batch_size: int | None = None,
         on_text: Callable[[str], None] | None = None,
         on_progress: Callable[[int], None] | None = None,
         **options: Any,
     ) -> list[Sample]:
         """`num_samples` continuations of each prompt, prompt by prompt. With no bag and no head they are plain.
 
-        `options` are run_pplm.py's, such as `length` and `stepsize`: see `lingprobe.steering.settings.Settings`.
+        `options` are `avoid`, `steer_heads`, `discrim_weights`, `discrim_meta`, and the fields of
+        `lingprobe.steering.settings.Settings`, such as `length` and `strength`.
         `on_text` gets the first sample's text piece by piece, and `on_progress` the count of tokens just done.
         """
-        settings, prompts = Settings(**options), [prompt] if isinstance(prompt, str) else list(prompt)
-        if batch_size is not None and batch_size < 1:
-            raise InputError(f"batch_size must be at least 1, not {batch_size}")
-        attributes = self._attributes(bag_of_words, open_head(discrim, discrim_weights, discrim_meta), class_label)
-        requests = self._requests(prompts, settings, attributes.classifier is not None)
-        end_tokens = self._end_tokens if settings.stop_at_eos else set()
-        samples: dict[int, Sample] = {}
         streamed = ""
 
         def stream(text: str) -> None:
@@ -88,58 +80,99 @@ class Steerer:
         def watch(indices: list[int], steps: int, texts: list[list[int]]) -> None:
             if on_progress:
                 on_progress(steps * len(texts))
-            if on_text and 0 in indices:
+            if on_text and 0 in indices and job.settings.best_of == 1:
                 # A token can end in the middle of a character.
-                stream(self._decode(requests[0].context, texts[indices.index(0)]).rstrip("\ufffd"))
+                stream(self._model.continuation(job.requests[0].context, texts[indices.index(0)]).rstrip("\ufffd"))
 
-        for indices in plan_batches(self._decoder, requests, settings, batch_size):
-            batch = [requests[index] for index in indices]
-            with torch.inference_mode(False), torch.no_grad(), full_precision(self._decoder.device):
-                results = run_batch(self._decoder, batch, attributes, settings, end_tokens, partial(watch, indices))
-            for index, (token_ids, loss) in zip(indices, results, strict=True):
-                text = self._decode(requests[index].context, token_ids)
-                samples[index] = Sample(prompts[index // settings.num_samples], text, token_ids, loss, bool(attributes))
+        with torch.inference_mode(False), torch.no_grad(), full_precision(self._decoder.device):
+            job = self._prepare(prompt, bag_of_words, discrim, class_label, **options)
+            samples = self._winners(job, self._run(job, watch))
         stream(samples[0].text)
-        return [samples[index] for index in range(len(requests))]
+        return samples
 
-    def _attributes(self, source: BagSource | None, head: AttributeHead | None, label: str | int | None) -> Attributes:
-        bags = [self._known(bag_tokens(bag, self.tokenizer)) for bag in read_bags(source)]
-        if head is None:
-            if label is not None:
-                raise InputError("class_label needs an attribute head: give discrim")
-            return Attributes(bags)
-        if head.weight.shape[1] != self._decoder.width:
-            raise InputError(f"the head has width {head.weight.shape[1]}, but the model's is {self._decoder.width}")
-        with torch.inference_mode(False):
+    def check(self, *arguments: Any, **options: Any) -> None:
+        """Raise what `generate` would for these prompts, attributes and options, but generate nothing."""
+        with torch.inference_mode(False), full_precision(self._decoder.device):
+            self._prepare(*arguments, **options)
+
+    def _prepare(
+        self,
+        prompt: str | Sequence[str] = "",
+        bag_of_words: BagSource | None = None,
+        discrim: HeadSource | None = None,
+        class_label: str | int | None = None,
+        *,
+        avoid: BagSource | None = None,
+        steer_heads: HeadList | None = None,
+        discrim_weights: str | os.PathLike[str] | None = None,
+        discrim_meta: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> _Job:
+        bags, avoided = read_bags(bag_of_words), merged(read_bags(avoid))
+        settings = Settings.of(options, with_bags=bool(bags or avoided))
+        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+        classifier, class_index = None, 0
+        if (source := open_head(discrim, discrim_weights, discrim_meta)) is not None:
+            head = head_for(source, self._decoder)
             weight, bias = (part.to(self._decoder.device, copy=True) for part in (head.weight, head.bias))
-        return Attributes(bags, partial(functional.linear, weight=weight, bias=bias), head.class_index(label))
+            classifier, class_index = (
+                partial(functional.linear, weight=weight, bias=bias),
+                head.class_index(class_label),
+            )
+        elif class_label is not None:
+            raise InputError("class_label needs an attribute head: give discrim")
+        requests = self._requests(prompts, settings, looks_ahead=classifier is not None)
+        mask = None if steer_heads is None else head_mask(steer_heads, self._decoder)
+        # Bags lose the words to avoid. One with nothing else in it contradicts itself.
+        bags = [{entry: weight for entry, weight in bag.items() if entry not in avoided} for bag in bags]
+        if not all(bags):
+            raise InputError("every word of a bag is also to be avoided")
+        spelled = [self._speller.spell(bag) for bag in [*bags, avoided] if bag]
+        attributes = Attributes(spelled, bool(avoided), classifier, class_index, mask)
+        if attributes and settings.strength is not None:
+            attributes = replace(attributes, calibration=self._calibration)
+        if not attributes and (settings.best_of > 1 or mask is not None):
+            raise InputError("best_of and steer_heads need something to steer by: a bag, words to avoid or a head")
+        return _Job(prompts, requests, bags, avoided, attributes, settings)
+
+    @cached_property
+    def _calibration(self) -> Calibration:
+        return calibrate(self._model)
 
     def _requests(self, prompts: list[str], settings: Settings, looks_ahead: bool) -> list[Request]:
         if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
             raise InputError("give a prompt, or a list of one or more prompts, as text")
-        encoded = self.tokenizer(prompts, add_special_tokens=False, split_special_tokens=True, verbose=False)
         needed = settings.length + looks_ahead * (settings.horizon_length - 1)
-        requests, counts = [], Counter[tuple[int, ...]]()
-        for number, token_ids in enumerate(encoded["input_ids"], start=1):
-            context = self._known(self._start + token_ids)
+        requests, counts, each = [], Counter[tuple[int, ...]](), settings.num_samples * settings.best_of
+        for number, context in enumerate(self._model.contexts(prompts, settings.chat), start=1):
             if len(context) + needed > self._decoder.context:
                 raise InputError(
-                    f"prompt {number} has {len(context)} tokens with the start token, and length needs {needed} more, "
+                    f"prompt {number} takes {len(context)} tokens, and length needs {needed} more, "
                     f"but the model's context holds {self._decoder.context}"
                 )
             # A repeated prompt goes on counting, so that it gets new samples.
-            first = counts[tuple(context)]
-            counts[tuple(context)] += settings.num_samples
-            requests += [Request(context, first + sample) for sample in range(settings.num_samples)]
+            requests += [Request(context, counts[tuple(context)] + sample) for sample in range(each)]
+            counts[tuple(context)] += each
         return requests
 
-    def _known(self, token_ids: list[int]) -> list[int]:
-        require_known_tokens(token_ids, self._decoder.vocabulary)
-        return token_ids
+    def _run(self, job: _Job, watch: Callable[[list[int], int, list[list[int]]], None]) -> list[Sample]:
+        settings, samples = job.settings, {}
+        end_tokens = self._model.end_tokens if settings.stop_at_eos else set()
+        for indices in plan_batches(self._decoder, job.requests, settings):
+            batch = [job.requests[index] for index in indices]
+            results = run_batch(self._decoder, batch, job.attributes, settings, end_tokens, partial(watch, indices))
+            for index, request, (token_ids, loss) in zip(indices, batch, results, strict=True):
+                prompt = job.prompts[index // (settings.num_samples * settings.best_of)]
+                text, steered = self._model.continuation(request.context, token_ids), bool(job.attributes)
+                samples[index] = Sample(prompt, text, token_ids, steered, loss, self._decoder.name, settings.chat)
+        return [samples[index] for index in sorted(samples)]
 
-    def _decode(self, context: list[int], token_ids: list[int]) -> str:
-        """Decoded after their context, since some tokenizers drop a text's first space."""
-        before, whole = (
-            self.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (context, context + token_ids)
-        )
-        return whole[len(os.path.commonprefix([before, whole])) :]
+    def _winners(self, job: _Job, candidates: list[Sample]) -> list[Sample]:
+        if (count := job.settings.best_of) == 1:
+            return candidates
+        scores = bag_scores([sample.text for sample in candidates], job.bags, job.avoided)
+        if job.attributes.classifier is not None:
+            texts = [request.context + s.token_ids for request, s in zip(job.requests, candidates, strict=True)]
+            losses = job.attributes.class_loss(self._decoder.mean_states(texts)).tolist()
+            scores = [score - loss for score, loss in zip(scores, losses, strict=True)]
+        return [best(candidates[i : i + count], scores[i : i + count]) for i in range(0, len(candidates), count)]

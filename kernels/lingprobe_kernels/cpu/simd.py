@@ -18,14 +18,29 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
 FLOAT = 4
+_FEATURES = numba.config.CPU_FEATURES or get_host_cpu_features()
+HAS_BF16_PRODUCTS = "+avx512bf16" in _FEATURES
 # Four vectors of sums must fit the register file, with room for the operands.
-LANES = 64 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else 16
+LANES = 64 if "+avx512f" in _FEATURES else 16
 VECTOR = LANES * FLOAT  # bytes
-SQUARE = 16 if LANES == 64 else 8  # side of the block that `transpose_square` turns
+SQUARE = 16 if LANES == 64 else 8  # side of the block that `transpose` turns at once
 
 _F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR, _INT_VECTOR = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
 ZEROS = ir.Constant(_VECTOR, None)
+
+
+class _Bf16Type(ir.Type):
+    """LLVM has it, and llvmlite does not."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bf16Type)
+
+    def __hash__(self) -> int:
+        return hash(_Bf16Type)
 
 
 class _VectorType(types.Type):
@@ -126,8 +141,22 @@ def maximum(builder: Any, left: Any, right: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
 
 
-def emit_bf16_halves(builder: Any, vector: Any) -> list[Any]:
-    """The two bf16 numbers in each lane, widened."""
+def emit_bf16_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    """Each lane of `left` and `right` holds two bf16 numbers. Both products are added to that lane of `addend`."""
+    if not HAS_BF16_PRODUCTS:
+        for pair in zip(_bf16_halves(builder, left), _bf16_halves(builder, right), strict=True):
+            addend = multiply_add.emit(builder, *pair, addend)
+        return addend
+    parts = []
+    for first in range(0, LANES, 16):  # the instruction takes one register at a time
+        sums, *factors = (_shuffle(builder, v, v, [*range(first, first + 16)]) for v in (addend, left, right))
+        pairs = (builder.bitcast(factor, ir.VectorType(_Bf16Type(), 32)) for factor in factors)
+        parts.append(_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *pairs))
+    halves = (_shuffle(builder, *parts[first : first + 2], [*range(32)]) for first in (0, 2))
+    return _shuffle(builder, next(halves), next(halves), [*range(LANES)])
+
+
+def _bf16_halves(builder: Any, vector: Any) -> list[Any]:
     bits = builder.bitcast(vector, _INT_VECTOR)
     low = builder.shl(bits, ir.Constant(_INT_VECTOR, [16] * LANES))
     high = builder.and_(bits, ir.Constant(_INT_VECTOR, [-(2**16)] * LANES))
@@ -142,7 +171,7 @@ def _low_bits_to_exponent(builder: Any, value: Any) -> Any:
 
 
 @_instruction(types.void(types.int64, types.int64))
-def transpose_square(builder: Any, source: Any, target: Any) -> None:
+def _transpose_square(builder: Any, source: Any, target: Any) -> None:
     """Transpose `SQUARE` × `SQUARE` floats between two tiles whose rows are `LANES` apart."""
     steps = [_I64(row * VECTOR) for row in range(SQUARE)]
     rows = [_read(builder, builder.add(source, step), ir.VectorType(_F32, SQUARE)) for step in steps]
@@ -179,6 +208,14 @@ def address(array: numpy.ndarray) -> int:
 def load_up_to(start: int, count: int) -> Any:
     """`count` floats and then zeros; touches nothing past them."""
     return load(start) if count == LANES else _load_masked(start, count)
+
+
+@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+def transpose(tile: int, turned: int, rows: int, columns: int) -> None:
+    """Between two tiles of `LANES` × `LANES` floats, in whole squares."""
+    for row in range(0, rows, SQUARE):
+        for column in range(0, columns, SQUARE):
+            _transpose_square(tile + row * VECTOR + column * FLOAT, turned + column * VECTOR + row * FLOAT)
 
 
 @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)

@@ -31,7 +31,7 @@ def multiply(
 def multiply_bf16(
     out: int, out_stride: int, left: int, left_stride: int, tile: int, rows: int, depth: int, ahead: int, fetch: int
 ) -> None:
-    """The same, where each lane of the tile holds two bf16 numbers, for columns 2k and 2k + 1 of `left`."""
+    """The same, where `left` and the tile hold two bf16 numbers in the place of each float."""
     _bf16_blocks(out, out_stride, left, left_stride, tile, rows, depth, ahead, fetch)
 
 
@@ -55,16 +55,14 @@ def _emit_blocks(builder: Any, operands: Any, paired: bool) -> None:
 def _emit_block(
     builder: Any, outs: list[Any], lefts: list[Any], tile: Any, depth: Any, ahead: Any, pace: Any, paired: bool
 ) -> None:
+    multiply_add = simd.emit_bf16_multiply_add if paired else simd.multiply_add.emit
     sums = [cgutils.alloca_once_value(builder, simd.ZEROS) for _ in outs]
     with cgutils.for_range(builder, depth) as loop:
         k = loop.index
         vector = simd.load.emit(builder, _step(builder, tile, k, _I64(VECTOR)))
-        terms = simd.emit_bf16_halves(builder, vector) if paired else [vector]
-        for half, term in enumerate(terms):
-            column = _step(builder, _I64(half * FLOAT), k, _I64(len(terms) * FLOAT))
-            for total, left in zip(sums, lefts, strict=True):
-                factor = simd.load_splat.emit(builder, builder.add(left, column))
-                builder.store(simd.multiply_add.emit(builder, factor, term, builder.load(total)), total)
+        for total, left in zip(sums, lefts, strict=True):
+            factor = simd.load_splat.emit(builder, _step(builder, left, k, _I64(FLOAT)))
+            builder.store(multiply_add(builder, factor, vector, builder.load(total)), total)
         for line in range(_PREFETCHES):
             offset = builder.sdiv(builder.mul(pace, _I64(line)), _I64(_PREFETCHES))
             simd.emit_prefetch(builder, _step(builder, builder.add(ahead, offset), k, pace))

@@ -18,7 +18,7 @@ _TILES_AHEAD = 1
 
 
 def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """fp32 or bf16 weights are copied into panels of `LANES` outputs. Sums are fp32 for both."""
+    """fp32 or bf16 weights are copied into panels of `LANES` outputs. Rows are rounded to match; sums are fp32."""
     outputs, inputs = weight.shape
     pair = FLOAT // weight.itemsize
     if weight.dtype not in (torch.float32, torch.bfloat16):
@@ -38,10 +38,10 @@ def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Te
     def product(x: Tensor) -> Tensor:
         if x.shape[-1] != inputs or not x.is_cpu:
             raise ValueError(f"expected rows of {inputs} numbers on the CPU")
-        rows = (functional.pad(x, (0, 1)) if odd else x).float().contiguous()
-        out = rows.new_empty(*x.shape[:-1], len(starts))
+        rows = (functional.pad(x, (0, 1)) if odd else x).to(panels.dtype).contiguous()
+        out = starts.new_empty(*x.shape[:-1], len(starts))
         addresses = out.data_ptr(), rows.data_ptr(), panels.data_ptr(), starts.data_ptr()
-        launch(_run, *addresses, x.numel() // inputs, inputs + odd, len(panels), pair)
+        launch(_run, *addresses, x.numel() // inputs, panels.shape[1], len(panels), pair)
         return (out[..., :outputs] if spare else out).to(x.dtype)
 
     return product
@@ -51,10 +51,11 @@ def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Te
 def _run(
     workers: int, out: int, x: int, weights: int, bias: int, rows: int, inputs: int, panels: int, pair: int
 ) -> None:
+    """`inputs` counts 4-byte words, each of `pair` numbers."""
     for worker in numba.prange(workers):
         first = numba.int64(worker) * panels // workers
         for panel in range(first, (numba.int64(worker) + 1) * panels // workers):
-            own, column = weights + panel * (inputs // pair) * VECTOR, panel * VECTOR
+            own, column = weights + panel * inputs * VECTOR, panel * VECTOR
             _panel(out + column, panels * VECTOR, x, own, bias + column, rows, inputs, pair)
 
 
@@ -62,9 +63,9 @@ def _run(
 def _panel(out: int, out_stride: int, x: int, weights: int, bias: int, rows: int, inputs: int, pair: int) -> None:
     for row in range(rows):
         store(out + row * out_stride, load(bias))
-    for start in range(0, inputs // pair, _TILE_DEPTH):
-        depth = min(_TILE_DEPTH, inputs // pair - start)
-        left, tile = x + start * pair * FLOAT, weights + start * VECTOR
+    for start in range(0, inputs, _TILE_DEPTH):
+        depth = min(_TILE_DEPTH, inputs - start)
+        left, tile = x + start * FLOAT, weights + start * VECTOR
         ahead = tile + _TILES_AHEAD * _TILE_DEPTH * VECTOR
         if pair == 1:
             multiply(out, out_stride, left, inputs * FLOAT, tile, rows, depth, ahead, depth * VECTOR)

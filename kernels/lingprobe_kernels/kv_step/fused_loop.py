@@ -11,8 +11,8 @@ Array = numpy.ndarray
 
 
 def kv_step(cache: Tensor, gradient: Tensor, lengths: Tensor, norms: Tensor, rule: StepRule) -> None:
-    arrays = (tensor.numpy() for tensor in (cache, gradient, lengths, norms))
-    launch(_run, *arrays, float(rule.stepsize), float(rule.gamma), *rule[2:])
+    arrays = (tensor.numpy() for tensor in (cache, gradient, lengths, norms, rule.scales, rule.stepsizes))
+    launch(_run, *arrays, float(rule.gamma), rule.recent, rule.decay, rule.running_max)
 
 
 @numba.njit(parallel=True, cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")
@@ -22,7 +22,8 @@ def _run(
     gradient: Array,
     lengths: Array,
     norms: Array,
-    stepsize: float,
+    scales: Array,
+    stepsizes: Array,
     gamma: float,
     recent: bool,
     decay: bool,
@@ -36,15 +37,14 @@ def _run(
             start, ramped = max(length - size, 0) if recent else 0, decay and length > size
             squares = 0.0
             for half, head, slot in numpy.ndindex(2, heads, min(size, length)):
-                weight = (slot + 1) / size if ramped else 1.0
+                weight = scales[layer, half, head] * ((slot + 1) / size if ramped else 1.0)
                 for d in range(width):
                     squares += (weight * gradient[layer, half, sample, head, slot, d]) ** 2
             norm = max(squares**0.5 + LEAST_NORM, norms[layer, sample] if running_max else 0.0)
             norms[layer, sample] = norm
-            factor = min(stepsize / norm**gamma, LONGEST_STEP / norm)
-            for half, head, slot in numpy.ndindex(2, heads, min(size, length)):
-                step = numpy.float32(factor * (slot + 1) / size if ramped else factor)
+            factor = min(stepsizes[sample] / norm**gamma, LONGEST_STEP / norm)
+            own, pull = cache[layer, :, sample], gradient[layer, :, sample]
+            for half, head, slot in numpy.ndindex(2, heads, min(size, length) if factor else 0):
+                step = numpy.float32(factor * scales[layer, half, head] ** 2 * ((slot + 1) / size if ramped else 1.0))
                 for d in range(width):
-                    cache[layer, half, sample, head, start + slot, d] -= (
-                        step * gradient[layer, half, sample, head, slot, d]
-                    )
+                    own[half, head, start + slot, d] -= step * pull[half, head, slot, d]

@@ -20,14 +20,15 @@ def kv_step(cache: Tensor, gradient: Tensor, lengths: Tensor, norms: Tensor, rul
             lengths=lengths,
             norms=norms,
             size=size,
-            log_stepsize=math.log(rule.stepsize) if rule.stepsize else -math.inf,
+            scales=rule.scales,
+            stepsizes=rule.stepsizes,
             gamma=float(rule.gamma),
             RECENT=rule.recent,
             DECAY=rule.decay,
             RUNNING_MAX=rule.running_max,
             HEADS=heads,
             WIDTH=width,
-            BLOCK=4096,
+            BLOCK=2048,
             num_warps=8,
             enable_fp_fusion=True,
         )
@@ -44,7 +45,8 @@ def _kv_step(
     lengths: tl.tensor,
     norms: tl.tensor,
     size: tl.tensor,
-    log_stepsize: tl.tensor,
+    scales: tl.tensor,
+    stepsizes: tl.tensor,
     gamma: tl.tensor,
     RECENT: tl.constexpr,
     DECAY: tl.constexpr,
@@ -61,25 +63,36 @@ def _kv_step(
     gradient_half = samples.to(tl.int64) * HEADS * size * WIDTH
     cache += layer * layer_stride + sample * sample_stride + (tl.maximum(length - size, 0) * WIDTH if RECENT else 0)
     norms += layer * samples + sample
+    scales += 2 * layer * HEADS
 
     squares = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, HEADS * per_head, BLOCK):
         i = start + tl.arange(0, BLOCK)
         keys, values = _masked(gradient, gradient_half, i, per_head, length, size, DECAY, HEADS, WIDTH)
+        keys, values = keys * _scale(scales, i, per_head, HEADS), values * _scale(scales + HEADS, i, per_head, HEADS)
         squares += keys * keys + values * values
     norm = tl.sqrt(tl.sum(squares)) + _LEAST_NORM
     if RUNNING_MAX:
         norm = tl.maximum(norm, tl.load(norms))
     tl.debug_barrier()  # every thread has read the old norm
     tl.store(norms, norm)
-    factor = tl.exp(tl.minimum(log_stepsize - gamma * tl.log(norm), _LOG_LONGEST_STEP - tl.log(norm)))
+    stepsize = tl.load(stepsizes + sample)
+    log_factor = tl.log(tl.where(stepsize > 0, stepsize, 1.0)) - gamma * tl.log(norm)
+    factor = tl.where(stepsize > 0, tl.exp(tl.minimum(log_factor, _LOG_LONGEST_STEP - tl.log(norm))), 0.0)
 
     for start in range(0, HEADS * per_head, BLOCK):
         i = start + tl.arange(0, BLOCK)
         keys, values = _masked(gradient, gradient_half, i, per_head, length, size, DECAY, HEADS, WIDTH)
+        key_scale, value_scale = _scale(scales, i, per_head, HEADS), _scale(scales + HEADS, i, per_head, HEADS)
+        keys, values = keys * key_scale * key_scale, values * value_scale * value_scale
         targets, inside = cache + (i // per_head).to(tl.int64) * head_stride + i % per_head, i < HEADS * per_head
         tl.store(targets, tl.load(targets, inside) - factor * keys, inside)
         tl.store(targets + half_stride, tl.load(targets + half_stride, inside) - factor * values, inside)
+
+
+@triton.jit
+def _scale(scales: tl.tensor, i: tl.tensor, per_head: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+    return tl.load(scales + i // per_head, i < HEADS * per_head, 0.0)
 
 
 @triton.jit

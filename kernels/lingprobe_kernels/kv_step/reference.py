@@ -11,7 +11,8 @@ LONGEST_STEP = 1e4
 
 
 class StepRule(NamedTuple):
-    stepsize: float
+    scales: Tensor  # [layers, 2, kv heads], contiguous: the unit in which each head moves; 0 leaves it out
+    stepsizes: Tensor  # [samples]
     gamma: float
     recent: bool  # the window covers the most recent entries, not the oldest
     decay: bool  # once the cache outgrows the window, its entries count 1/size, 2/size, ..., 1
@@ -19,7 +20,7 @@ class StepRule(NamedTuple):
 
 
 def kv_step(cache: Tensor, gradient: Tensor, lengths: Tensor, norms: Tensor, rule: StepRule) -> None:
-    """cache -= stepsize · g / ‖g‖^gamma, where g is the masked gradient of one layer and sample. In place.
+    """cache -= scale · stepsize · g / ‖g‖^gamma, where g is scale · the masked gradient of a layer and sample.
 
     cache:    [layers, 2, samples, kv heads, capacity, width], fp32; contiguous from the samples on
     gradient: [layers, 2, samples, kv heads, size, width], contiguous, from `cache_attention_backward`
@@ -30,10 +31,10 @@ def kv_step(cache: Tensor, gradient: Tensor, lengths: Tensor, norms: Tensor, rul
     positions = window_positions(lengths, size, rule.recent)
     ramp = torch.arange(1, size + 1, device=cache.device) / size
     mask = torch.where((lengths[:, None] > size) & rule.decay, ramp, 1.0) * (positions < lengths[:, None])
-    masked = gradient * mask[:, None, :, None]
+    scales = rule.scales[:, :, None, :, None, None]
+    masked = gradient * mask[:, None, :, None] * scales
     present = masked.double().square().sum((1, 3, 4, 5)).sqrt().float() + LEAST_NORM
     norms.copy_(torch.maximum(norms, present) if rule.running_max else present)
-    factors = torch.minimum(rule.stepsize / norms.double() ** rule.gamma, LONGEST_STEP / norms).float()
-    cache.scatter_add_(
-        4, positions[:, None, :, None].expand_as(masked), masked * -factors[:, None, :, None, None, None]
-    )
+    factors = torch.minimum(rule.stepsizes / norms.double() ** rule.gamma, LONGEST_STEP / norms).float()
+    steps = masked * scales * -factors[:, None, :, None, None, None]
+    cache.scatter_add_(4, positions[:, None, :, None].expand_as(steps), steps)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lingprobe_kernels.cpu import simd
-from lingprobe_kernels.cpu.simd import FLOAT, LANES, SQUARE, VECTOR, load, load_splat, splat, store
+from lingprobe_kernels.cpu.simd import FLOAT, LANES, VECTOR, load, load_splat, splat, store
 from lingprobe_kernels.cpu.threads import inner, launch
 from lingprobe_kernels.cpu.tile_product import multiply
 
@@ -108,9 +108,7 @@ def _row_tile(source: int, labels: Array, weights: Array, sums: Array, scratch: 
 def _copy_and_turn(source: int, stride: int, rows: int, columns: int, tile: int, turned: int) -> None:
     for row in range(rows):
         store(tile + row * VECTOR, simd.load_up_to(source + row * stride, columns))
-    for row in range(0, rows, SQUARE):
-        for column in range(0, columns, SQUARE):
-            simd.transpose_square(tile + row * VECTOR + column * FLOAT, turned + column * VECTOR + row * FLOAT)
+    simd.transpose(tile, turned, rows, columns)
 
 
 @inner

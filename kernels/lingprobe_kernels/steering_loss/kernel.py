@@ -3,20 +3,27 @@ import triton.language as tl
 from torch import Tensor
 
 from lingprobe_kernels.launching import on_device_of
+from lingprobe_kernels.steering_loss.reference import LOG_TOLERATED, Bags
+
+_LOG_TOLERATED = tl.constexpr(LOG_TOLERATED)
 
 
-def steering_loss(logits: Tensor, plain: Tensor, bags: Tensor, kl_scale: float) -> tuple[Tensor, Tensor]:
+def steering_loss(logits: Tensor, plain: Tensor, bags: Bags, kl_scale: float) -> tuple[Tensor, Tensor]:
     loss, gradient = logits.new_empty(len(logits)), logits.new_empty(*logits.shape)
+    count, longest = bags.tokens.shape
     with on_device_of(logits):
         _steering_loss[(len(logits),)](
             logits=logits,
             logit_stride=logits.stride(0),
             plain=plain,
-            bags=bags if len(bags) else bags.new_empty(1),
+            bags=bags.tokens if count else bags.tokens.new_zeros(1),
+            log_weights=bags.log_weights.contiguous() if count else loss,
+            emphasis=bags.emphasis if count else loss,
             losses=loss,
             gradient=gradient,
-            bag_count=len(bags),
-            longest=bags.shape[1],
+            bag_count=count,
+            avoided=count - 1 if bags.avoid_last else -1,
+            longest=longest,
             kl_scale=float(kl_scale),
             VOCABULARY=logits.shape[1],
             BLOCK=min(triton.next_power_of_2(logits.shape[1]), 4096),
@@ -27,15 +34,18 @@ def steering_loss(logits: Tensor, plain: Tensor, bags: Tensor, kl_scale: float) 
     return loss, gradient
 
 
-@triton.jit(do_not_specialize=["bag_count", "longest"])
+@triton.jit(do_not_specialize=["bag_count", "avoided", "longest"])
 def _steering_loss(
     logits: tl.tensor,
     logit_stride: tl.tensor,
     plain: tl.tensor,
     bags: tl.tensor,
+    log_weights: tl.tensor,
+    emphasis: tl.tensor,
     losses: tl.tensor,
     gradient: tl.tensor,
     bag_count: tl.tensor,
+    avoided: tl.tensor,
     longest: tl.tensor,
     kl_scale: tl.tensor,
     VOCABULARY: tl.constexpr,
@@ -47,6 +57,8 @@ def _steering_loss(
     logits += sample * logit_stride
     plain += sample * VOCABULARY
     gradient += sample * VOCABULARY
+    log_weights += sample * bag_count * longest
+    emphasis += sample * bag_count
 
     top, total, gaps = float("-inf"), 0.0, 0.0
     for start in range(0, VOCABULARY, BLOCK):
@@ -59,32 +71,70 @@ def _steering_loss(
     normaliser = top + tl.log(total)
     loss = kl_scale * (gaps / total - normaliser)
 
+    total_pull = 0.0
+    for bag in range(bag_count):
+        log_mass = _log_sum(logits, bags, log_weights, bag, longest, BLOCK_BAG) - normaliser
+        own_loss, pull = _loss_and_pull(log_mass, tl.load(emphasis + bag), bag == avoided)
+        loss, total_pull = loss + own_loss, total_pull + pull
+
     for start in range(0, VOCABULARY, BLOCK):
         v = start + tl.arange(0, BLOCK)
-        z = tl.load(logits + v, v < VOCABULARY, 0.0)
-        excess = z - tl.load(plain + v, v < VOCABULARY, 0.0) - gaps / total  # log p/q, less the divergence
-        tl.store(gradient + v, tl.exp(z - top) / total * (bag_count + kl_scale * excess), v < VOCABULARY)
+        z = tl.load(logits + v, v < VOCABULARY, float("-inf"))
+        # log p/q, less the divergence
+        excess = tl.where(v < VOCABULARY, z - tl.load(plain + v, v < VOCABULARY, 0.0) - gaps / total, 0.0)
+        tl.store(gradient + v, tl.exp(z - top) / total * (total_pull + kl_scale * excess), v < VOCABULARY)
 
     for bag in range(bag_count):
-        bag_top, bag_total = float("-inf"), 0.0
-        for start in range(0, longest, BLOCK_BAG):
-            tokens, members = _members(logits, bags + bag * longest, start, longest, BLOCK_BAG)
-            higher = tl.maximum(bag_top, tl.max(members))
-            bag_top, bag_total = higher, bag_total * tl.exp(bag_top - higher) + tl.sum(tl.exp(members - higher))
-        loss += normaliser - bag_top - tl.log(bag_total)
+        log_sum = _log_sum(logits, bags, log_weights, bag, longest, BLOCK_BAG)
+        _, pull = _loss_and_pull(log_sum - normaliser, tl.load(emphasis + bag), bag == avoided)
         tl.debug_barrier()  # other threads wrote these gradients, in the pass above or for another bag
         for start in range(0, longest, BLOCK_BAG):
-            tokens, members = _members(logits, bags + bag * longest, start, longest, BLOCK_BAG)
-            shares = tl.exp(members - bag_top) / bag_total
+            tokens, members = _members(logits, bags, log_weights, bag, start, longest, BLOCK_BAG)
+            shares = pull * tl.exp(members - log_sum)
             tl.store(gradient + tokens, tl.load(gradient + tokens, tokens >= 0) - shares, tokens >= 0)
 
     tl.store(losses + sample, loss)
 
 
 @triton.jit
+def _loss_and_pull(log_mass: tl.tensor, emphasis: tl.tensor, avoided: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A bag's loss, and minus its slope in `log_mass`."""
+    overshoot = log_mass - _LOG_TOLERATED
+    softplus = tl.maximum(overshoot, 0.0) + tl.log(1 + tl.exp(-tl.abs(overshoot)))
+    return emphasis * tl.where(avoided, softplus, -log_mass), emphasis * tl.where(
+        avoided, -tl.exp(overshoot - softplus), 1.0
+    )
+
+
+@triton.jit
+def _log_sum(
+    logits: tl.tensor,
+    bags: tl.tensor,
+    log_weights: tl.tensor,
+    bag: tl.tensor,
+    longest: tl.tensor,
+    BLOCK_BAG: tl.constexpr,
+) -> tl.tensor:
+    top, total = -1e30, 0.0  # finite, since a whole block can have no weight
+    for start in range(0, longest, BLOCK_BAG):
+        _, members = _members(logits, bags, log_weights, bag, start, longest, BLOCK_BAG)
+        higher = tl.maximum(top, tl.max(members))
+        top, total = higher, total * tl.exp(top - higher) + tl.sum(tl.exp(members - higher))
+    return top + tl.log(total)
+
+
+@triton.jit
 def _members(
-    logits: tl.tensor, bag: tl.tensor, start: tl.tensor, longest: tl.tensor, BLOCK_BAG: tl.constexpr
+    logits: tl.tensor,
+    bags: tl.tensor,
+    log_weights: tl.tensor,
+    bag: tl.tensor,
+    start: tl.tensor,
+    longest: tl.tensor,
+    BLOCK_BAG: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    """A block of a bag's tokens, and their weighted logits."""
     i = start + tl.arange(0, BLOCK_BAG)
-    tokens = tl.load(bag + i, i < longest, -1)
-    return tokens, tl.load(logits + tokens, tokens >= 0, float("-inf"))
+    tokens = tl.load(bags + bag * longest + i, i < longest, -1)
+    weights = tl.load(log_weights + bag * longest + i, i < longest, float("-inf"))
+    return tokens, tl.load(logits + tokens, tokens >= 0, 0.0) + weights

@@ -1,17 +1,23 @@
-import torch
 from torch import Tensor
+
+from lingprobe_kernels.steering_loss.reference import LOG_TOLERATED, Bags, bag_loss
 
 # Smaller probabilities would add nothing but slow, subnormal arithmetic to the backward pass.
 LOWEST_LOG_PROBABILITY = -50.0
 
 
-def steering_loss(logits: Tensor, plain: Tensor, bags: Tensor, kl_scale: float) -> tuple[Tensor, Tensor]:
+def steering_loss(logits: Tensor, plain: Tensor, bags: Bags, kl_scale: float) -> tuple[Tensor, Tensor]:
     log_p = logits.log_softmax(1)
-    members = log_p[:, bags].masked_fill_(bags < 0, -torch.inf)
+    members = log_p[:, bags.tokens].add_(bags.log_weights)
+    log_masses = members.logsumexp(2)
+    pulls = bags.emphasis.clone()
+    if bags.avoid_last:
+        pulls[:, -1] *= -(log_masses[:, -1] - LOG_TOLERATED).sigmoid()
     ratios = log_p - plain
     p = log_p.clamp_min_(LOWEST_LOG_PROBABILITY).exp_()
     divergence = ratios.mul_(p).sum(1, keepdim=True)
-    gradient = p.mul_(len(bags) - kl_scale * divergence).add_(ratios, alpha=kl_scale)
-    for tokens, shares in zip(bags.clamp_min(0), members.softmax(2).unbind(1), strict=True):
-        gradient.scatter_add_(1, tokens.expand_as(shares), -shares)
-    return kl_scale * divergence[:, 0] - members.logsumexp(2).sum(1), gradient
+    gradient = p.mul_(pulls.sum(1, keepdim=True) - kl_scale * divergence).add_(ratios, alpha=kl_scale)
+    shares = members.log_softmax(2).clamp_min_(LOWEST_LOG_PROBABILITY).exp_().mul_(-pulls[..., None])
+    for tokens, own in zip(bags.tokens.clamp_min(0), shares.unbind(1), strict=True):
+        gradient.scatter_add_(1, tokens.expand_as(own), own)
+    return kl_scale * divergence[:, 0] + bag_loss(log_masses, bags), gradient

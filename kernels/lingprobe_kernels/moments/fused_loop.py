@@ -1,0 +1,114 @@
+"""Moments on a CPU: neighbouring cells are read together, and only one triangle of tiles is multiplied."""
+
+import math
+
+import numba
+import numpy
+import torch
+from torch import Tensor
+
+from lingprobe_kernels.cpu import simd
+from lingprobe_kernels.cpu.simd import FLOAT, LANES, VECTOR, load_up_to, store
+from lingprobe_kernels.cpu.threads import inner, launch
+from lingprobe_kernels.cpu.tile_product import multiply
+from lingprobe_kernels.moments import tuned
+
+Array = numpy.ndarray
+
+_COLUMNS_AT_ONCE = 1024  # a page of each row; also the widest cell whose sums stay near the core
+_ROWS_PER_SUM = 4096  # in fp32, before they are added up in fp64
+_TILE = LANES * VECTOR  # bytes
+
+
+def moments(features: Tensor, rows: Tensor, centre: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    (cells, width), count = centre.shape, targets.shape[1]
+    in_fp32 = features.dtype == centre.dtype == torch.float32
+    if not in_fp32 or features.stride(2) != 1 or max(width, count) > _COLUMNS_AT_ONCE:
+        return tuned.moments(features, rows, centre, targets)
+    if features.shape[1:] != centre.shape or len(targets) != len(rows):
+        raise ValueError("the centre or the targets do not fit the features")
+    tiled, threads = -(-width // LANES) * LANES, torch.get_num_threads()
+    together = min(_COLUMNS_AT_ONCE // tiled, cells)
+    shares = max(min(threads // math.gcd(threads, -(-cells // together)), len(rows) // _ROWS_PER_SUM), 1)
+    # Rows 0 to width of each cell's sums are the Gram matrix's lower tiles, and the rest are the targets'.
+    sums = numpy.zeros((shares, cells, width + count, tiled))
+    addresses = features.data_ptr() + torch.arange(len(features))[rows] * features.stride(0) * FLOAT
+    arrays = (tensor.contiguous().numpy() for tensor in (addresses, centre, targets.T))
+    launch(_run, *arrays, features.stride(1) * FLOAT, together, sums)
+    total = torch.from_numpy(sums.sum(0) if shares > 1 else sums[0])[..., :width]
+    lower = total[:, :width]
+    return lower.tril().add_(lower.tril(-1).mT), total[:, width:].mT
+
+
+@numba.njit(parallel=True, cache=True)
+def _run(
+    workers: int, rows: Array, centre: Array, targets: Array, cell_stride: int, together: int, sums: Array
+) -> None:
+    if workers == 1:  # no thread pool, which a forked process could not use
+        _work(numpy.int64(0), workers, rows, centre, targets, cell_stride, together, sums)
+    else:
+        for worker in numba.prange(workers):
+            _work(numpy.int64(worker), workers, rows, centre, targets, cell_stride, together, sums)
+
+
+@inner
+def _work(
+    worker: numpy.int64,
+    workers: int,
+    rows: Array,
+    centre: Array,
+    targets: Array,
+    stride: int,
+    together: int,
+    sums: Array,
+) -> None:
+    """One worker's tasks. A task is a share of the rows of a few cells."""
+    shares, cells, height, tiled = sums.shape
+    for task in range(worker, shares * ((cells + together - 1) // together), workers):
+        share, first = task % shares, task // shares * together
+        own, end = centre[first : first + together], (share + 1) * len(rows) // shares
+        scratch = numpy.zeros(((together + 1) * LANES + together * height) * tiled + LANES, numpy.float32)
+        scratch = scratch[-simd.address(scratch) % VECTOR // FLOAT :]
+        tiles, turned = simd.address(scratch), simd.address(scratch) + together * tiled * VECTOR
+        partial = scratch[(together + 1) * LANES * tiled :][: len(own) * height * tiled]
+        total = sums[share, first : first + together].ravel()
+        for start in range(share * len(rows) // shares, end, _ROWS_PER_SUM):
+            for row in range(start, min(start + _ROWS_PER_SUM, end), LANES):
+                depth = min(LANES, end - row)
+                _centre(rows[row : row + depth], first * stride, stride, own, tiles)
+                for cell in range(len(own)):
+                    out = simd.address(partial) + cell * height * tiled * FLOAT
+                    _add_products(out, tiles + cell * tiled * VECTOR, turned, own.shape[1], targets, row, depth)
+            for index in range(len(partial)):
+                total[index] += partial[index]
+                partial[index] = 0
+
+
+@inner
+def _centre(rows: Array, offset: int, stride: int, centre: Array, tiles: int) -> None:
+    """Copy rows, less the centre, into one tile for every `LANES` columns of each cell."""
+    cells, width = centre.shape
+    for row in range(len(rows)):
+        tile = tiles + row * VECTOR
+        for cell in range(cells):
+            source, middle = rows[row] + offset + cell * stride, simd.address(centre) + cell * width * FLOAT
+            for column in range(0, width, LANES):
+                count, step = min(LANES, width - column), column * FLOAT
+                store(tile, load_up_to(source + step, count) - load_up_to(middle + step, count))
+                tile += _TILE
+
+
+@inner
+def _add_products(out: int, tiles: int, turned: int, width: int, targets: Array, row: int, depth: int) -> None:
+    """Add one cell's tiles, which hold `depth` rows from `row` on, to its sums."""
+    stride = (width + LANES - 1) // LANES * VECTOR
+    labels, label_stride = simd.address(targets) + row * FLOAT, targets.shape[1] * FLOAT
+    for column in range(0, width, LANES):
+        tile, count = tiles + column * VECTOR, min(LANES, width - column)
+        simd.transpose(tile, turned, depth, count)
+        for earlier in range(0, column + 1, LANES):
+            other = tiles + earlier * VECTOR
+            multiply(out + column * stride + earlier * FLOAT, stride, turned, VECTOR, other, count, depth, other, 0)
+        multiply(
+            out + width * stride + column * FLOAT, stride, labels, label_stride, tile, len(targets), depth, tile, 0
+        )

@@ -1,0 +1,68 @@
+"""`lingprobe evaluate`"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from lingprobe import defaults
+from lingprobe.cli.generation import Generation, add_generation_options
+from lingprobe.errors import InputError
+from lingprobe.files import write_whole
+from lingprobe.steering.bags import read_bags
+from lingprobe.steering.samples import FORMAT_VERSION, Sample, load_samples
+
+SUMMARY = "measure control and fluency of steered samples, beside matching plain ones"
+_SENTIMENT_POLES = {"0": "positive", "1": "negative", "2": "positive", "3": "negative"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--samples", metavar="FILE", help="score this file from `steer --out`, and generate nothing")
+    add("--held_out", "--held-out", metavar="BAGS", help="related words that are not in the bags")
+    add("--judge", metavar="M", help=f"gives the perplexity (default: {' or else '.join(defaults.JUDGES)})")
+    add("--classifier", metavar="M", help=f"a text classifier (for -D sentiment: {defaults.SENTIMENT_CLASSIFIER})")
+    add("--label", metavar="CLASS", help="the classifier's class that counts as a hit (default: --class_label)")
+    add("--out", metavar="FILE", help="also write the table as CSV")
+    add_generation_options(parser)
+    parser.set_defaults(run=run, num_samples=20)
+
+
+def run(**options: Any) -> None:
+    job = Generation(options)
+    read_bags(options["held_out"])
+    samples = None if options["samples"] is None else load_samples(options["samples"])
+    if samples is None and not job.is_steered:
+        raise InputError("give something to steer by (-B, --avoid or -D), or --samples")
+
+    from lingprobe.steering.evaluation import Evaluator
+
+    classifier, label = _classifier(options)
+    evaluator = Evaluator(options["judge"], classifier, **job.machine)
+    lists = {name: options[name] for name in ("bag_of_words", "avoid", "held_out")}
+    evaluator.check(samples[0].model if samples else options["pretrained_model"], **lists, label=label)
+    table = evaluator.evaluate(samples or _generate(job), **lists, label=label)
+    if options["out"] is not None:
+        write_whole(Path(options["out"]), table.assign(format_version=FORMAT_VERSION).to_csv().encode())
+    print(table.round(3).astype(object).rename_axis(None).T.to_string())
+
+
+def _classifier(options: dict[str, Any]) -> tuple[str | None, str | None]:
+    classifier, label, steered_to = options["classifier"], options["label"], options["class_label"]
+    if options["discrim"] == "sentiment" and steered_to is not None:
+        # The built-in head has five classes, and most classifiers of sentiment have two.
+        steered_to = _SENTIMENT_POLES.get(steered_to, steered_to.removeprefix("very_"))
+        if steered_to in _SENTIMENT_POLES.values():
+            classifier = classifier or defaults.SENTIMENT_CLASSIFIER
+    return classifier, steered_to if label is None and classifier else label
+
+
+def _generate(job: Generation) -> list[Sample]:
+    from lingprobe.progress import hidden_progress, shown_progress
+
+    job.prepare()
+    settings, progress = job.settings, shown_progress if job.verbosity else hidden_progress
+    tokens = len(job.prompts) * settings.num_samples * settings.length
+    with progress("Plain samples", tokens) as advance:
+        plain = job.plain(settings.num_samples, on_progress=advance)
+    with progress("Steered samples", tokens * settings.best_of) as advance:
+        return plain + job.steered(on_progress=advance)

@@ -1,0 +1,62 @@
+"""Models that had no part in the steering, and score its text."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from lingprobe.errors import InputError
+from lingprobe.models.causal_model import CausalModel, shared_length
+from lingprobe.models.language_model import ModelSource, device_for
+from lingprobe.models.loading import load_classifier, resolve_dtype
+from lingprobe.models.working_copy import working_copy
+from lingprobe.steering.samples import Sample, opening
+from lingprobe_kernels.matmul import full_precision
+
+_TEXTS_AT_ONCE = 32
+
+
+def log_likelihoods(judge: CausalModel, samples: Sequence[Sample]) -> list[float]:
+    """Of every token of the samples' texts, given their prompts. Long texts are read in half-overlapping windows."""
+    openings = [opening(sample.prompt, sample.chat) for sample in samples]
+    wholes = judge.contexts([start + sample.text for start, sample in zip(openings, samples, strict=True)], chat=False)
+    half, windows, given = judge.decoder.context // 2, [], []
+    for prompt, whole in zip(judge.contexts(openings, chat=False), wholes, strict=True):
+        for first in range(shared_length(prompt, whole), len(whole), half):
+            windows.append(whole[max(first - half, 0) : first + half])
+            given.append(min(first, half))
+    with full_precision(judge.decoder.device):
+        return [score for window in judge.decoder.log_probabilities(windows, given) for score in window]
+
+
+class Classifier:
+    """A transformers model for sequence classification."""
+
+    def __init__(self, source: ModelSource, device: str | torch.device | None, dtype: str | torch.dtype | None) -> None:
+        self._device = device_for(source, device)
+        precision = resolve_dtype(dtype, self._device)
+        is_name = isinstance(source, str | os.PathLike)
+        model, self._tokenizer = load_classifier(str(source), precision) if is_name else source  # type: ignore[misc]
+        self._model = working_copy(model, self._device, precision)
+        self._labels = {str(name).lower(): int(index) for index, name in model.config.id2label.items()}
+        # Two short, since RoBERTa counts positions from 2.
+        self._longest = min(self._tokenizer.model_max_length, model.config.max_position_embeddings - 2)
+
+    def class_index(self, label: str | int | None) -> int:
+        name = str(label).lower()
+        if name in self._labels or (name.isdecimal() and int(name) in self._labels.values()):
+            return self._labels[name] if name in self._labels else int(name)
+        problem = "give the classifier's label" if label is None else f"the classifier has no label {label!r}"
+        raise InputError(f"{problem}; choose from {', '.join(self._labels)}")
+
+    @torch.no_grad()
+    def predict(self, samples: Sequence[Sample]) -> list[int]:
+        """Each sample's class, from its prompt and text together, as far as the classifier's context reaches."""
+        texts = [sample.text if sample.chat else sample.prompt + sample.text for sample in samples]
+        step = _TEXTS_AT_ONCE if self._tokenizer.pad_token else 1
+        options = {"truncation": True, "max_length": self._longest, "padding": step > 1, "split_special_tokens": True}
+        classes = []
+        for first in range(0, len(texts), step):
+            batch = self._tokenizer(texts[first : first + step], return_tensors="pt", **options).to(self._device)
+            classes += self._model(**batch).logits.argmax(1).tolist()
+        return classes

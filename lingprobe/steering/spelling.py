@@ -1,0 +1,52 @@
+"""A bag's entries as tokens, each with the chance that the entry goes on from there to its end."""
+
+import math
+from itertools import accumulate
+from typing import NamedTuple
+
+from lingprobe.errors import InputError
+from lingprobe.models.causal_model import CausalModel
+from lingprobe.steering.bags import Bag, follows_a_space
+
+# Entries are spelled after this word. Some tokenizers treat a text's first space in a way of their own.
+_LEAD = "The"
+_LOWEST_LOG_CHANCE = -600.0  # within float64
+_LONGEST_ENTRY = 64  # tokens
+
+
+class Spelling(NamedTuple):
+    tokens: tuple[int, ...]
+    weights: list[float]  # for each token: the entry's weight × the model's probability of the tokens after it
+
+
+class Speller:
+    """Weighing a piece by its completion makes a bag's mass the probability of its whole entries.
+
+    So " a" counts for little as the start of "apron", however likely " a" is.
+    """
+
+    def __init__(self, model: CausalModel) -> None:
+        self._model = model
+        self._chances: dict[tuple[int, ...], list[float]] = {}
+
+    def spell(self, bag: Bag) -> list[Spelling]:
+        texts = [_LEAD, *(f"{_LEAD}{' ' * follows_a_space(entry)}{entry}" for entry in bag)]
+        lead, *encoded = self._model.tokenize(texts)
+        weights: dict[tuple[int, ...], float] = {}
+        for (entry, weight), token_ids in zip(bag.items(), encoded, strict=True):
+            tokens = tuple(token_ids[len(lead) :])
+            if not tokens or token_ids[: len(lead)] != lead or self._model.tokenizer.unk_token_id in tokens:
+                raise InputError(f"the model's tokenizer cannot spell the bag entry {entry!r}")
+            if len(tokens) > _LONGEST_ENTRY:
+                raise InputError(f"the bag entry {entry[:40]!r}... is over {_LONGEST_ENTRY} tokens; give one per line")
+            weights.setdefault(tokens, weight)
+        self._measure([tokens for tokens in weights if tokens not in self._chances], self._model.start + lead)
+        return [Spelling(tokens, [weight * c for c in self._chances[tokens]]) for tokens, weight in weights.items()]
+
+    def _measure(self, entries: list[tuple[int, ...]], lead: list[int]) -> None:
+        phrases = [tokens for tokens in entries if len(tokens) > 1]
+        self._chances |= {tokens: [1.0] for tokens in entries}
+        scored = self._model.decoder.log_probabilities([[*lead, *tokens] for tokens in phrases], len(lead) + 1)
+        for tokens, later in zip(phrases, scored, strict=True):
+            from_the_end = accumulate(reversed(later), initial=0.0)
+            self._chances[tokens] = [math.exp(max(total, _LOWEST_LOG_CHANCE)) for total in from_the_end][::-1]

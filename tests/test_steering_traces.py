@@ -1,0 +1,41 @@
+"""Tokens and losses recorded from Uber's unmodified run_pplm.py (commit e236b89, transformers 3.4.0)."""
+
+import json
+from functools import lru_cache
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from lingprobe import AttributeHead, Steerer
+
+TRACES = json.loads(Path(__file__).with_name("pplm-traces.json").read_text())
+SINE = AttributeHead(0.05 * torch.sin(0.37 * torch.arange(1, 4).double().outer(torch.arange(1, 769))), torch.zeros(3))
+
+
+@lru_cache(1)
+def steerer(model, backend):
+    return Steerer(model, device="cpu", backend=backend)
+
+
+def check(steerer, trace, bags, head):
+    options = trace["settings"] | {"sample": False, "stop_at_eos": False}
+    (sample,) = steerer.generate(trace["prompt"], bags, head, trace.get("class_label"), **options)
+    assert sample.token_ids == trace["generated_ids"]
+    assert sample.prompt + sample.text == trace["text"]
+    assert_close(torch.tensor(sample.loss), torch.tensor(trace["loss"]), rtol=0, atol=1e-2)
+
+
+@pytest.mark.parametrize("trace", TRACES, ids=lambda trace: trace["name"])
+@pytest.mark.parametrize("path", ["reference", "torch", "auto"], scope="module")
+def test_traces(hub, path, trace):
+    check(steerer(hub(trace["model"]), path), trace, trace.get("bags"), SINE if "head" in trace else None)
+
+
+@pytest.mark.parametrize("number", range(3))
+@pytest.mark.parametrize("path", ["reference", "auto"], scope="module")
+def test_published_traces(hub, shared, path, number):
+    trace = json.loads((shared / "expected/pplm-traces-published.json").read_text())[number]
+    bags = [shared / name for name in trace["bags"]] if "bags" in trace else None
+    check(steerer(hub(trace["model"]), path), trace, bags, shared / trace["head"] if "head" in trace else None)
