@@ -11,6 +11,7 @@ setup(
     package_data={
         "lingprobe": ["py.typed"],
         "lingprobe.corpus": ["sample.conllu"],
+        "lingprobe.probing": ["valence/*.txt"],
         "lingprobe.steering": ["topics/*.txt", "trained_heads/*.safetensors"],
         "lingprobe_kernels": ["py.typed"],
     },

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from lingprobe.estimators.drop_in import fit_probe
     from lingprobe.estimators.ridge import RidgeProbe
     from lingprobe.estimators.softmax import SoftmaxProbe
+    from lingprobe.probing.probes import Probes
     from lingprobe.report.report import Report
     from lingprobe.steering.chosen_heads import best_heads
     from lingprobe.steering.drop_in import perturb_past
@@ -24,6 +25,7 @@ __all__ = [
     "AttributeHead",
     "Evaluator",
     "InputError",
+    "Probes",
     "Report",
     "RidgeProbe",
     "Sample",
@@ -45,6 +47,7 @@ _HOMES = {
     "Sample": "steering.samples",
     "Steerer": "steering.steerer",
     "perturb_past": "steering.drop_in",
+    "Probes": "probing.probes",
     "Report": "report.report",
     "RidgeProbe": "estimators.ridge",
     "SoftmaxProbe": "estimators.softmax",

@@ -8,12 +8,16 @@ import torch
 from lingprobe import defaults
 from lingprobe.backend import operations_for
 from lingprobe.corpus.alignment import POOLS
-from lingprobe.errors import require_choice
+from lingprobe.corpus.formats import is_labelled
+from lingprobe.errors import InputError, require_choice
 from lingprobe.files import require_writable
 from lingprobe.models.language_model import ModelSource, device_for, open_model
-from lingprobe.probing.splits import read_splits
-from lingprobe.probing.study import Plan, run_study
-from lingprobe.probing.tasks import TaskOptions, task_names
+from lingprobe.models.model_file import is_model_file
+from lingprobe.probing.labels import TaskOptions
+from lingprobe.probing.material import Files, Sequences
+from lingprobe.probing.patching import PATCHED_TASK
+from lingprobe.probing.plan import Heads, Plan, names, parse_heads
+from lingprobe.probing.study import run_study
 from lingprobe.progress import hidden_progress, shown_progress
 from lingprobe.report.report import Report
 from lingprobe.solvers.settings import Settings
@@ -23,13 +27,24 @@ def probe(
     model: ModelSource = defaults.MODEL,
     data: str | Path | None = None,
     test: str | Path | None = None,
-    tasks: str | Sequence[str] = defaults.TASKS,
+    tasks: str | Sequence[str] | None = None,
     *,
     layers: Sequence[int] | None = None,
     heads: bool = True,
+    struct: bool = False,
+    controls: bool | str | Sequence[str] = False,
+    ablate: Heads = None,
+    ablate_mode: str = "zero",
+    patch: Heads = None,
     l2: float | str = "auto",
-    pool: str = defaults.POOL,
+    epochs: int = defaults.MAX_ITER,
+    resamples: int = defaults.RESAMPLES,
+    pool: str | None = None,
     ambig_min: float = defaults.AMBIG_MIN,
+    valence: Sequence[str | Path] | None = None,
+    spacy_model: str | Path = defaults.SPACY_MODEL,
+    ckpt: str | Path | None = None,
+    seqs: int | None = None,
     out: str | Path | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
@@ -37,22 +52,57 @@ def probe(
     seed: int = 0,
     progress: bool = False,
 ) -> Report:
-    """Probe the layers and heads of `model`: a hub name, a folder, or a (model, tokenizer) pair.
+    """Probe the layers and heads of `model`: a hub name, a folder, a (model, tokenizer) pair or a slot-stack FILE.py.
 
-    `data` and `test` are CoNLL-U files. Without `test`, a quarter of `data` is held out; without `data`,
-    the built-in, model-labelled sample is used. With `out`, the report is also saved to that folder.
+    `data` and `test` are CoNLL-U, plain text (.txt) or labelled texts (.tsv, .csv). Without `test`, a quarter of
+    `data` is held out. Without `data`, a slot-stack model reads its own shards and any other the built-in sample.
+    With `out`, the report is also saved to that folder. docs/probing.md explains each option.
     """
     # Whatever can be refused is refused before the model loads.
+    (ablated, sweep), (patched, _) = parse_heads("ablate", ablate), parse_heads("patch", patch)
+    asked = names((["label"] if is_labelled(data) else defaults.TASKS) if tasks is None else tasks)
+    implied = {"valence": valence, "structure": struct, PATCHED_TASK: patched}
+    plan = Plan(
+        tasks=names(asked + [task for task, option in implied.items() if option]),
+        options=TaskOptions(ambig_min, valence),
+        layers=layers,
+        heads=heads,
+        settings=Settings(l2, backend, seed, epochs),
+        resamples=resamples,
+        controls=names(defaults.CONTROLS if controls is True else controls or ()),
+        ablated=ablated,
+        sweep=sweep,
+        ablation_mode=ablate_mode,
+        patched=patched,
+    )
+    pool = pool or ("mean" if "label" in plan.tasks else "every" if is_model_file(model) else defaults.POOL)
     require_choice("pool", pool, POOLS)
-    plan = Plan(task_names(tasks), TaskOptions(ambig_min), layers, heads, pool, Settings(l2, backend, seed))
     operations_for(backend, device_for(model, device))
-    train_sentences, test_sentences = read_splits(data, test, seed)
     if out is not None:
         require_writable(Path(out))
-    opened = open_model(model, device, dtype)
-    findings = run_study(opened, train_sentences, test_sentences, plan, shown_progress if progress else hidden_progress)
-    corpus = "the built-in sample (model-labelled)" if data is None else Path(data).name
-    report = Report(opened.name, corpus, findings)
+    corpus = _corpus(model, data, test, seqs, plan, spacy_model)
+    opened = open_model(model, device, dtype, checkpoint=ckpt, with_loss=bool(ablated or sweep), seed=int(seed))
+    plan.layers_of(opened.anatomy)  # before any text is annotated
+    material = corpus.material(opened, pool, seed)
+    findings = run_study(opened, material, plan, shown_progress if progress else hidden_progress)
+    report = Report(opened.name, material.name, findings)
     if out is not None:
         report.save(out)
     return report
+
+
+def _corpus(
+    model: ModelSource,
+    data: str | Path | None,
+    test: str | Path | None,
+    seqs: int | None,
+    plan: Plan,
+    spacy_model: str | Path,
+) -> Files | Sequences:
+    if data is None and test is not None:
+        raise InputError("a test file needs a training file too: give data")
+    if data is None and is_model_file(model):
+        return Sequences(seqs, plan.tasks, spacy_model)
+    if seqs is not None:
+        raise InputError("seqs counts a slot-stack model's own sequences: give it with a FILE.py model and no data")
+    return Files(data, test, plan.tasks, spacy_model)

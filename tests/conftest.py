@@ -76,3 +76,28 @@ def tiny_folder(tmp_path_factory):
     tiny_model("gpt2").save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def toy_spacy(tmp_path_factory):
+    from toy_pipeline import save_toy_pipeline
+
+    return save_toy_pipeline(tmp_path_factory.mktemp("toy-spacy"))
+
+
+@pytest.fixture(scope="session")
+def english_spacy():
+    if not find_spec("en_core_web_sm"):
+        pytest.skip("spaCy's en_core_web_sm is not installed")
+    return "en_core_web_sm"
+
+
+@pytest.fixture(scope="session")
+def treebank(tmp_path_factory):
+    """The training and the test file of a small part of the sample."""
+    from lingprobe.corpus.conllu import SAMPLE_CORPUS
+
+    blocks, folder = SAMPLE_CORPUS.read_text(encoding="utf-8").split("\n\n"), tmp_path_factory.mktemp("treebank")
+    for name, part in {"train": blocks[:900:5], "test": blocks[1:900:15]}.items():
+        (folder / f"{name}.conllu").write_text("\n\n".join(part), encoding="utf-8")
+    return folder / "train.conllu", folder / "test.conllu"

@@ -35,10 +35,12 @@ def test_the_default_job(tiny_folder, capsys):
     assert not table.duplicated(KEY).any()
     assert set(table.condition) == {"probe", "majority", "lookup", "position"}
     assert table[table.condition != "probe"][["layer", "head", "l2"]].isna().all(axis=None)
-    assert len(probes) == (3 + 2 * 3) * 5
+    assert len(probes) == (3 + 2 * 3) * 8
     assert (probes.converged.all(), probes.l2.gt(0).all(), set(probes["head"].dropna())) == (True, True, {1, 2, 3})
-    layers = probes[probes["head"].isna() & (probes.task == "pos")]
+    layers = probes[probes["head"].isna() & (probes.task == "pos") & (probes.metric == "accuracy")]
     assert layers.gain.tolist() == pytest.approx((layers.value - layers.value.iloc[0]).tolist())
+    assert ((table.ci_low <= table.value + 1e-9) & (table.value <= table.ci_high + 1e-9)).mean() > 0.95
+    assert (layers.gain_ci_high - layers.gain_ci_low).gt(0).tolist() == [False, True, True]
     for task in ("pos", "pos-ambiguous", "depth", "identity"):
         assert Path(f"lingprobe-results/{task}.png").read_bytes().startswith(b"\x89PNG")
 
@@ -53,8 +55,9 @@ def test_options_and_a_second_run_that_keeps_the_first(tiny_folder):
 
 
 def test_test_rows_influence_no_choice(tiny_folder):
+    chosen = [*KEY, "l2", "validation", "train_rows"]
     first, second = (probe(tiny_folder, "train.conllu", test).table for test in ("test.conllu", "other.conllu"))
-    pandas.testing.assert_frame_equal(first[[*KEY, "l2", "train_rows"]], second[[*KEY, "l2", "train_rows"]])
+    pandas.testing.assert_frame_equal(first[chosen], second[chosen])
 
 
 def test_a_task_with_too_few_rows_is_skipped(capsys):
@@ -69,11 +72,14 @@ def test_a_task_with_too_few_rows_is_skipped(capsys):
 def test_only_heads_above_the_majority_are_ranked(tiny_folder):
     report = probe(tiny_folder, tasks="pos-ambiguous,identity", l2=0.1)
     table = report.table
-    table.loc[(table.layer == 1) & (table["head"] == 1), "value"] = [0.01, 0.0001]
-    table.loc[(table.layer == 2) & (table["head"] == 3), "value"] = [0.9, 0.1]
+    heads = table[table.metric == "accuracy"].groupby(["layer", "head"]).groups
+    table.loc[heads[1, 1], ["validation", "beats_baseline"]] = [[0.01, False], [0.0001, False]]
+    table.loc[heads[2, 3], ["validation", "value", "beats_baseline"]] = [[0.9, 0.6, True], [0.1, 0.3, True]]
+    table.loc[heads[2, 1], ["value", "beats_baseline"]] = [[0.99, True], [0.01, True]]
     ranking = report.specific_heads()
-    assert ranking.iloc[0][["layer", "head", "specificity"]].tolist() == pytest.approx([2, 3, 9])
+    assert ranking.iloc[0][["layer", "head", "specificity"]].tolist() == pytest.approx([2, 3, 2])
     assert not ((ranking.layer == 1) & (ranking["head"] == 1)).any()
+    assert report.best_heads("pos-ambiguous").iloc[0][["layer", "head", "value"]].tolist() == [2, 3, 0.6]
 
 
 def test_nan_activations():
@@ -108,6 +114,24 @@ def test_names_stay_text(capsys):
         ("--ambig-min 2", "ambig_min"),
         ("--seed -1", "seed"),
         ("--out train.conllu", "cannot write to train.conllu"),
+        ("--ablate 3,1", "no head 3,1: give K,H with layer K from 1 to 2 and head H from 1 to 3"),
+        ("--ablate 1,0", "no head 1,0"),
+        ("--patch 1,4", "no head 1,4"),
+        ("--patch all", "patch takes a layer and a head, such as 4,2, not 'all'"),
+        ("--ablate 4", "ablate takes a layer and a head"),
+        ("--ablate 2,1 --layers 1", "comes after every probed layer"),
+        ("--ablate all --layers 0", "no heads to ablate"),
+        ("--ablate 1,1 --ablate-mode noise", "unknown ablation mode"),
+        ("--controls luck", "unknown control 'luck'"),
+        ("--resamples 5", "resamples must be"),
+        ("--epochs 0", "iteration limit"),
+        ("--tasks feat:../x", "unknown task"),
+        ("--tasks feat:Evident", "no task can run"),
+        ("--tasks label", "label<TAB>text"),
+        ("--data absent.tsv --tasks pos", "only the label task"),
+        ("--valence absent.txt absent.txt", "cannot read absent.txt"),
+        ("--ckpt latest.pt", "ckpt goes with a slot-stack model"),
+        ("--seqs 8", "slot-stack"),
         ("--frobnicate", "unrecognized"),
     ],
 )

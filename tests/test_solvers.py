@@ -149,4 +149,4 @@ def test_spearman_with_ties(seed):
     torch.manual_seed(seed)
     predicted, truth = torch.randint(6, (40, 2, 1)).float(), torch.randint(4, (40, 1)).double()
     expected = [spearmanr(predicted[:, cell, 0], truth[:, 0]).statistic for cell in range(2)]
-    assert spearman(predicted, truth).tolist() == pytest.approx(expected)
+    assert spearman(predicted[..., 0].T, truth.T).tolist() == pytest.approx(expected, abs=1e-6)

@@ -1,20 +1,26 @@
 from dataclasses import replace
 
+import numpy
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from tiny_models import sample_sentences
 
+from lingprobe import InputError
 from lingprobe.corpus.sentence import Word
 from lingprobe.models.encoding import RowSource
 from lingprobe.probing.baselines import baseline_scores
-from lingprobe.probing.splits import split
-from lingprobe.probing.tasks import TaskOptions, UnfitTask, build_task
+from lingprobe.probing.bootstrap import Bootstrap
+from lingprobe.probing.labels import TaskOptions
+from lingprobe.probing.splits import split, training_rows_of
+from lingprobe.probing.tasks import UnfitTask, build_task
 
 
-def task_of(name, train, test, ambig_min=0.15):
-    """Rows are (form, tag, depth), two to a sentence."""
+def task_of(name, train, test, ambig_min=0.15, valence=None):
+    """Rows are (form, tag, depth, ...), as in a Word, two to a sentence."""
     rows = enumerate(train + test)
-    sources = [RowSource(Word(form, 0, 0, tag, depth), form, i % 2, i // 2) for i, (form, tag, depth) in rows]
-    return build_task(name, sources, len(train), TaskOptions(ambig_min))
+    sources = [RowSource(Word(form, 0, 0, *tags), form, i % 2, i // 2) for i, (form, *tags) in rows]
+    return build_task(name, sources[: len(train)], sources[len(train) :], TaskOptions(ambig_min, valence))
 
 
 def tagged(form, **counts):
@@ -32,7 +38,7 @@ def test_ambiguity_is_decided_on_the_training_rows_alone():
 def test_identity_takes_the_sixty_commonest_training_types():
     train = [row for number in range(70) for row in tagged(f"w{number}", N=number + 1)]
     task = task_of("identity", train, tagged("w0", N=500) + tagged("w10", N=1))
-    assert (task.classes, [source.type for source in task.test.sources]) == (60, ["w10"])
+    assert (len(task.classes), [source.type for source in task.test.sources]) == (60, ["w10"])
 
 
 def test_depth_is_capped_and_unlabelled_words_are_left_out():
@@ -42,12 +48,15 @@ def test_depth_is_capped_and_unlabelled_words_are_left_out():
 
 def test_classification_baselines():
     test = tagged("b", V=2) + tagged("new", N=1) + tagged("a", UNSEEN=1)
-    scores = baseline_scores(task_of("pos", tagged("a", N=8) + tagged("b", V=3, N=1), test))
-    assert {score.condition: score.value for score in scores} == {"majority": 0.25, "lookup": 0.75, "position": 0.25}
+    scores = baseline_scores(task_of("pos", tagged("a", N=8) + tagged("b", V=3, N=1), test), Bootstrap(2, 0, 0))
+    values = {(score.condition, score.metric): score.value for score in scores}
+    assert [values[name, "accuracy"] for name in ("majority", "lookup", "position")] == [0.25, 0.75, 0.25]
+    assert [values[name, "balanced_accuracy"] for name in ("majority", "lookup")] == pytest.approx([1 / 3, 2 / 3])
 
 
 def test_regression_baselines():
-    scores = baseline_scores(task_of("depth", [("a", "N", 1), ("a", "N", 3)] * 6, [("a", "N", 1), ("new", "N", 3)]))
+    task = task_of("depth", [("a", "N", 1), ("a", "N", 3)] * 6, [("a", "N", 1), ("new", "N", 3)])
+    scores = baseline_scores(task, Bootstrap(1, 0, 0))
     values = {(score.condition, score.metric): score.value for score in scores}
     assert [values[name, "r2"] for name in ("majority", "lookup", "position")] == [0, 0, 1]
     assert [values[name, "spearman"] for name in ("majority", "position")] == pytest.approx([0, 1])
@@ -69,3 +78,44 @@ def test_the_split(documents):
     assert words[1] / sum(words) == pytest.approx(0.25, abs=0.02)
     assert documents == {sentence.document for sentence in train}.isdisjoint(sentence.document for sentence in test)
     assert split(sentences, seed=0)[1] == test != split(sentences, seed=1)[1]
+
+
+def test_columns_and_features():
+    rows = [
+        ("she", "PRON", 1, 1, "nsubj:pass", "PRP", "Case=Nom|Number=Sing"),
+        ("cats", "NOUN", 1, 1, "obj", "NNS", "Number=Plur|Number[psor]=Sing"),
+        ("his", "PRON", 1, 1, None, None, "Number[psor]=Plur"),
+    ]
+    found = {name: task_of(name, rows * 5, rows) for name in ("deprel", "xpos", "feat:Number", "feat:Number[psor]")}
+    assert {name: [task.classes[n] for n in task.test.targets] for name, task in found.items()} == {
+        "deprel": ["nsubj:pass", "obj"],
+        "xpos": ["PRP", "NNS"],
+        "feat:Number": ["Sing", "Plur"],
+        "feat:Number[psor]": ["Sing", "Plur"],
+    }
+    assert found["feat:Number[psor]"].test.rows.tolist() == [1, 2]
+
+
+def test_valence_with_the_built_in_lists_and_the_users(tmp_path):
+    rows = [("Good",), ("table",), ("awful",), ("chair",)]
+    built_in = task_of("valence", rows * 5, rows)
+    assert (built_in.test.rows.tolist(), built_in.test.targets.tolist()) == ([0, 2], [1, 0])
+    files = tmp_path / "plus.txt", tmp_path / "minus.txt"
+    files[0].write_bytes("\ufeff; liked\r\n Chair \r\n".encode())
+    files[1].write_text("table")
+    own = task_of("valence", rows * 5, rows, valence=files)
+    assert (own.classes, own.test.rows.tolist(), own.test.targets.tolist()) == (
+        ["negative", "positive"],
+        [1, 3],
+        [0, 1],
+    )
+    files[1].write_text("table\nchair")
+    with pytest.raises(InputError, match="'chair' is in both"):
+        TaskOptions(0.15, files)
+
+
+@given(st.lists(st.integers(1, 9), min_size=2, max_size=20))
+def test_sequences_split_at_the_third_quartile_of_their_rows(counts):
+    sequences = numpy.arange(len(counts)).repeat(counts)
+    trained = (sequences <= numpy.quantile(sequences, 0.75)) & (sequences < len(counts) - 1)
+    assert training_rows_of(counts) == trained.sum()

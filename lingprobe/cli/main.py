@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from lingprobe import __version__
-from lingprobe.cli import evaluate, probe, steer, train_head
+from lingprobe.cli import apply, evaluate, probe, steer, train_head
 from lingprobe.errors import InputError
 from lingprobe.printable import printable
 
@@ -21,7 +21,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="lingprobe", description="Probe and steer language models.")
     parser.add_argument("--version", action="version", version=f"lingprobe {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in {"probe": probe, "steer": steer, "train-head": train_head, "evaluate": evaluate}.items():
+    for name, command in {
+        "probe": probe,
+        "apply": apply,
+        "steer": steer,
+        "train-head": train_head,
+        "evaluate": evaluate,
+    }.items():
         command.configure(commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY))
     try:
         options = vars(parser.parse_args(arguments))

@@ -16,15 +16,56 @@ _DEFAULT_FOLDER = "lingprobe-results"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
+    _add_inputs(parser.add_argument_group("model and text"))
+    _add_probes(parser.add_argument_group("probes"))
+    _add_checks(parser.add_argument_group("controls and causal checks"))
     add = parser.add_argument
-    add("--model", default=defaults.MODEL, metavar="M", help="a hub name or a folder (default: %(default)s)")
-    add("--data", metavar="FILE", help="CoNLL-U training text (default: a built-in, model-labelled sample)")
-    add("--test", metavar="FILE", help="CoNLL-U test text (default: a quarter of --data)")
-    add("--tasks", default=",".join(defaults.TASKS), metavar="A,B", help="default: %(default)s")
+    add("--out", metavar="DIR", help=f"for the results, heatmaps and probes (default: a new {_DEFAULT_FOLDER} folder)")
+    add_machine_options(parser)
+    add("--seed", type=int, default=0, help="for splits, resamples and random controls (default: 0)")
+
+
+def add_source_options(group: Any) -> None:
+    add = group.add_argument
+    add("--ckpt", metavar="FILE", help="a slot-stack model's checkpoint (default: random weights)")
+    add("--spacy-model", default=defaults.SPACY_MODEL, metavar="NAME", help="annotates text (default: %(default)s)")
+
+
+def _add_inputs(group: Any) -> None:
+    add = group.add_argument
+    add("--model", default=defaults.MODEL, metavar="M", help="hub name, folder or FILE.py (default: %(default)s)")
+    add(
+        "--data",
+        metavar="FILE",
+        help="CoNLL-U, plain text (.txt) or label<TAB>text (.tsv, .csv) "
+        "(default: a built-in, model-labelled sample, or a slot-stack model's own shards)",
+    )
+    add("--test", metavar="FILE", help="test text (default: a quarter of --data)")
+    add(
+        "--seqs",
+        type=int,
+        metavar="N",
+        help=f"sequences from a slot-stack model's shards (default: {defaults.SEQUENCES})",
+    )
+    add_source_options(group)
+
+
+def _add_probes(group: Any) -> None:
+    add = group.add_argument
+    others = "also valence, deprel, xpos, feat:NAME, structure, label"
+    add("--tasks", metavar="A,B", help=f"default: {','.join(defaults.TASKS)}, or label for labelled texts; {others}")
+    add("--struct", action="store_true", help="add the structure task: distance and depth probes")
     add("--layers", nargs="+", type=_layers, metavar="K", help="such as 4,8 or 1-6 (default: all); 0 is always added")
     add("--heads", action=argparse.BooleanOptionalAction, default=True, help="probe each head too (default: yes)")
     add("--l2", type=_penalty, default="auto", metavar="X", help="a penalty, or auto to choose per cell (default)")
-    add("--pool", default=defaults.POOL, metavar="P", help="a word's tokens: last (default), first, mean or every")
+    add(
+        "--epochs",
+        type=int,
+        default=defaults.MAX_ITER,
+        metavar="N",
+        help="most iterations of a fit (default: %(default)s)",
+    )
+    add("--pool", metavar="P", help="a word's tokens: last (default), first, mean, or every (default for FILE.py)")
     add(
         "--ambig-min",
         type=float,
@@ -32,9 +73,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="the share of a second tag that makes a word ambiguous (default: %(default)s)",
     )
-    add("--out", metavar="DIR", help=f"for results.csv and the heatmaps (default: a new {_DEFAULT_FOLDER} folder)")
-    add_machine_options(parser)
-    add("--seed", type=int, default=0, help="for the splits (default: 0)")
+    add("--valence", nargs=2, metavar=("POSITIVE", "NEGATIVE"), help="add the valence task, with these word lists")
+
+
+def _add_checks(group: Any) -> None:
+    add = group.add_argument
+    controls = ",".join(defaults.CONTROLS)
+    add("--controls", nargs="?", const=True, default=False, metavar="A,B", help=f"default with no list: {controls}")
+    add("--ablate", action="append", metavar="K,H", help="remove a head (repeat for several together), or all in turn")
+    add("--ablate-mode", default="zero", metavar="MODE", help="what takes its place: zero (default) or its mean")
+    add("--patch", action="append", metavar="K,H", help="swap in a head's output from a word with another tag")
+    add("--resamples", type=int, default=defaults.RESAMPLES, metavar="N", help="for intervals (default: %(default)s)")
 
 
 def run(layers: list[list[int] | None] | None, out: str | None, **options: Any) -> None:
@@ -43,7 +92,7 @@ def run(layers: list[list[int] | None] | None, out: str | None, **options: Any) 
     chosen = None if layers is None or None in layers else [layer for part in layers for layer in part or ()]
     folder = out or _unused_folder()
     probe(layers=chosen, out=folder, progress=True, **options).show()
-    print(f"\nWrote results.csv and a heatmap for each task to {printable(str(folder))}")
+    print(f"\nWrote results.csv, probes.safetensors and a heatmap for each task to {printable(str(folder))}")
 
 
 def _layers(text: str) -> list[int] | None:

@@ -1,5 +1,7 @@
 """Which tokens make up each row of a probe's data."""
 
+import codecs
+import string
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -36,8 +38,30 @@ def _token_rows(sentence: Sentence, offsets: Sequence[tuple[int, int]]) -> list[
     ends = [word.end for word in sentence.words]
     rows = []
     for token, (start, end) in enumerate(offsets):
-        first_visible = end - len(sentence.text[start:end].lstrip())
+        first_visible = end - len(sentence.text[start:end].lstrip(string.whitespace))
         index = bisect_right(ends, first_visible)
         if index < len(ends) and sentence.words[index].start <= first_visible:
             rows.append(Row(index, token, token + 1))
     return rows
+
+
+def decode_pieces(pieces: Sequence[bytes]) -> tuple[str, list[tuple[int, int]]]:
+    """The text that byte tokens spell, and the characters that each touches.
+
+    A character cut off at either end of the sequence, or otherwise broken, becomes U+FFFD.
+    """
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    parts, offsets, length = [], [], 0
+    for piece in pieces:
+        first = decoder.decode(piece[:1])
+        start = length + len(first) + _unfinished(decoder) - 1
+        rest = decoder.decode(piece[1:])
+        parts += [first, rest]
+        length += len(first) + len(rest)
+        offsets.append((start, length + _unfinished(decoder)))
+    return "".join(parts) + decoder.decode(b"", final=True), offsets
+
+
+def _unfinished(decoder: codecs.IncrementalDecoder) -> int:
+    """How many characters the bytes that the decoder is holding back will become."""
+    return len(decoder.getstate()[0].decode("utf-8", "replace"))

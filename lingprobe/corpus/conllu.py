@@ -21,7 +21,10 @@ class _Line(NamedTuple):
     id: str
     form: str
     upos: str
+    xpos: str
+    feats: str
     head: str
+    deprel: str
     space_after: bool
 
 
@@ -63,7 +66,7 @@ def _token_line(number: int, line: str) -> _Line:
     if not all(fields):
         raise _Malformed(number, f"column {fields.index('') + 1} is empty; CoNLL-U writes _ for no value")
     space_after = "SpaceAfter=No" not in fields[9].split("|")
-    return _Line(number, fields[0], fields[1], fields[3], fields[6], space_after)
+    return _Line(number, fields[0], fields[1], fields[3], fields[4], fields[5], fields[6], fields[7], space_after)
 
 
 def _sentence(lines: list[_Line], document: int) -> Sentence:
@@ -71,7 +74,8 @@ def _sentence(lines: list[_Line], document: int) -> Sentence:
     word_lines = [line for _, parts in tokens for line in parts]
     if not word_lines:
         raise _Malformed(lines[0].number, "the sentence has no words")
-    depths = iter(_depths(word_lines))
+    heads = [_head(line, len(word_lines)) for line in word_lines]
+    tree = zip(_depths(word_lines, heads), heads, strict=True)
     text = ""
     words = []
     for token, parts in tokens:
@@ -80,11 +84,16 @@ def _sentence(lines: list[_Line], document: int) -> Sentence:
         for part in parts:
             if spelled_out:
                 end = start + len(part.form)
-            words.append(Word(part.form, start, end, None if part.upos == "_" else part.upos, next(depths)))
+            words.append(_word(part, start, end, *next(tree)))
             if spelled_out:
                 start = end
         text += token.form + " " * (token.space_after and parts[-1].space_after)
     return Sentence(text.removesuffix(" "), words, document)
+
+
+def _word(line: _Line, start: int, end: int, depth: int | None, head: int | None) -> Word:
+    upos, deprel, xpos, feats = (None if tag == "_" else tag for tag in (line.upos, line.deprel, line.xpos, line.feats))
+    return Word(line.form, start, end, upos, depth, None if head is None else head - 1, deprel, xpos, feats)
 
 
 def _surface_tokens(lines: list[_Line]) -> list[tuple[_Line, list[_Line]]]:
@@ -117,9 +126,8 @@ def _surface_tokens(lines: list[_Line]) -> list[tuple[_Line, list[_Line]]]:
     return tokens
 
 
-def _depths(words: list[_Line]) -> list[int | None]:
+def _depths(words: list[_Line], heads: list[int | None]) -> list[int | None]:
     """Edges from each word to the root; None below a word whose HEAD is `_`."""
-    heads = [_head(word, len(words)) for word in words]
     roots = [word for word, head in zip(words, heads, strict=True) if head == 0]
     if len(roots) > 1:
         raise _Malformed(roots[1].number, f"the tree has a second root; the first is word {roots[0].id}")

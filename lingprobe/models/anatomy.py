@@ -23,6 +23,9 @@ class Anatomy:
     head_width: int
     causal: bool
     positions: int | None  # the longest input that the weights allow
+    vocabulary: int
+    stages: list[list[nn.Module]]  # for each layer, the modules that do its work
+    heads_are_slices: bool = False  # of their layer, as in a slot stack
 
 
 def find_anatomy(model: Any) -> Anatomy:
@@ -45,6 +48,8 @@ def find_anatomy(model: Any) -> Anatomy:
         head_width=joined_width // heads,
         causal=_is_causal(config, attentions[0]),
         positions=_positions(model, config),
+        vocabulary=len(model.get_input_embeddings().weight),
+        stages=[[block] for block in blocks],
     )
 
 

@@ -1,14 +1,25 @@
 """A model with its tokenizer, ready to be probed."""
 
+import copy
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lingprobe.errors import InputError
 from lingprobe.models.anatomy import Anatomy, find_anatomy
-from lingprobe.models.loading import load_pretrained, resolve_device, resolve_dtype
+from lingprobe.models.batches import Batch
+from lingprobe.models.byte_tokenizer import ByteTokenizer
+from lingprobe.models.loading import load_pretrained, load_with_any_head, resolve_device, resolve_dtype
+from lingprobe.models.model_file import import_model_file, is_model_file, load_checkpoint
+from lingprobe.models.next_token_loss import NextTokenLoss, summed_cross_entropy
+from lingprobe.models.slot_stack import SlotStack
 from lingprobe.models.working_copy import working_copy
 
 ModelSource = str | os.PathLike[str] | tuple[Any, Any]
@@ -20,6 +31,14 @@ class LanguageModel:
     network: Any
     tokenizer: Any
     anatomy: Anatomy
+    rebuild: Callable[[], tuple[Any, Anatomy]]  # the same architecture, newly initialised
+    loss: NextTokenLoss | None = None
+    trained: bool = True
+
+    def with_random_weights(self, seed: int) -> "LanguageModel":
+        with _seeded(seed):
+            network, anatomy = self.rebuild()
+        return LanguageModel(self.name, network, self.tokenizer, anatomy, self.rebuild, trained=False)
 
 
 def device_for(source: ModelSource, device: str | torch.device | None) -> torch.device:
@@ -32,13 +51,74 @@ def device_for(source: ModelSource, device: str | torch.device | None) -> torch.
 
 
 def open_model(
-    source: ModelSource, device: str | torch.device | None = None, dtype: str | torch.dtype | None = None
+    source: ModelSource,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    with_loss: bool = False,
+    seed: int = 0,
 ) -> LanguageModel:
+    """`with_loss` keeps the next-token head, if there is one. `seed` draws the weights that no checkpoint gives."""
+    if not isinstance(source, tuple | list) and is_model_file(source):
+        return _open_slot_stack(Path(source), device, dtype, checkpoint, with_loss, seed)
+    if checkpoint is not None:
+        raise InputError("ckpt goes with a slot-stack model, FILE.py; give other weights as the model's folder")
     place = device_for(source, device)
     precision = resolve_dtype(dtype, place)
     if isinstance(source, str | os.PathLike):
-        model, tokenizer = load_pretrained(os.fspath(source), precision, with_head=False)
+        load = load_with_any_head if with_loss else partial(load_pretrained, with_head=False)
+        model, tokenizer = load(os.fspath(source), precision)
     else:
         model, tokenizer = source
-    network = working_copy(model.base_model, place, precision)
-    return LanguageModel(model.name_or_path or type(model).__name__, network, tokenizer, find_anatomy(network))
+    with_loss = with_loss and model.get_output_embeddings() is not None
+    whole: Any = working_copy(model if with_loss else model.base_model, place, precision)
+    network = whole.base_model
+    anatomy = find_anatomy(network)
+
+    def rebuild() -> tuple[Any, Anatomy]:
+        fresh = working_copy(type(network)(copy.deepcopy(network.config)), place, network.dtype)
+        return fresh, find_anatomy(fresh)
+
+    def losses(batch: Batch) -> Tensor:
+        output = whole(input_ids=batch.token_ids, attention_mask=batch.mask, use_cache=False)
+        return summed_cross_entropy(output.logits, batch)
+
+    loss = NextTokenLoss(losses) if with_loss and anatomy.causal else None
+    return LanguageModel(model.name_or_path or type(model).__name__, network, tokenizer, anatomy, rebuild, loss)
+
+
+def _open_slot_stack(
+    path: Path,
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    checkpoint: str | os.PathLike[str] | None,
+    with_loss: bool,
+    seed: int,
+) -> LanguageModel:
+    def build() -> SlotStack:
+        return SlotStack(path, file, place, resolve_dtype(dtype, place) or torch.float32)
+
+    def rebuild() -> tuple[SlotStack, Anatomy]:
+        fresh = build()
+        return fresh, fresh.find_anatomy()
+
+    with _seeded(seed):
+        file = import_model_file(path)
+        place = resolve_device(device or getattr(file, "device", None))
+        stack = build()
+    name = f"{path.name} (random weights)"
+    if checkpoint is not None:
+        step = load_checkpoint(stack.model, checkpoint)
+        name = f"{path.name} ({Path(checkpoint).name}{'' if step is None else f', step {step}'})"
+    anatomy, tokenizer = stack.find_anatomy(), ByteTokenizer(getattr(file, "ENCODING", "gpt2"))
+    loss = stack.find_loss(anatomy) if with_loss else None
+    return LanguageModel(name, stack, tokenizer, anatomy, rebuild, loss, trained=checkpoint is not None)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """The caller's random numbers go on as if nothing had been drawn."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -47,26 +47,38 @@ def load_pretrained(name: str, dtype: torch.dtype | None, with_head: bool) -> tu
     """The model, with or without its next-token head, and its tokenizer."""
     from transformers import AutoModel, AutoModelForCausalLM
 
-    return _load(name, dtype, AutoModelForCausalLM, require_steerable) if with_head else _load(name, dtype, AutoModel)
+    def steerable(config: Any) -> Any:
+        require_steerable(config)
+        return AutoModelForCausalLM
+
+    return _load(name, dtype, steerable if with_head else lambda config: AutoModel)
+
+
+def load_with_any_head(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
+    """With its next-token head if the checkpoint was saved with one."""
+    from transformers import AutoModel, AutoModelForCausalLM
+
+    def as_saved(config: Any) -> Any:
+        has_head = any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in config.architectures or ())
+        return AutoModelForCausalLM if has_head else AutoModel
+
+    return _load(name, dtype, as_saved)
 
 
 def load_classifier(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
     from transformers import AutoModelForSequenceClassification
 
-    return _load(name, dtype, AutoModelForSequenceClassification)
+    return _load(name, dtype, lambda config: AutoModelForSequenceClassification)
 
 
-def _load(
-    name: str, dtype: torch.dtype | None, auto_class: Any, check: Callable[[Any], None] = lambda config: None
-) -> tuple[Any, Any]:
+def _load(name: str, dtype: torch.dtype | None, auto_class_for: Callable[[Any], Any]) -> tuple[Any, Any]:
     from transformers import AutoConfig, AutoTokenizer
 
     try:
         with _quiet_transformers():
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
-            check(config)
-            model, loading = auto_class.from_pretrained(
+            model, loading = auto_class_for(config).from_pretrained(
                 name,
                 config=config,
                 dtype=dtype or "auto",

@@ -1,28 +1,13 @@
 """The training and the test sentences."""
 
-from pathlib import Path
-
 import torch
 
-from lingprobe.corpus.conllu import SAMPLE_CORPUS, read_conllu
 from lingprobe.corpus.sentence import Sentence
-from lingprobe.errors import InputError
 from lingprobe.solvers.holdout import hold_out
 
 _TEST_SHARE = 0.25
 _SHARE_SLACK = 0.05
 _ENOUGH_DOCUMENTS = 12
-
-
-def read_splits(data: str | Path | None, test: str | Path | None, seed: int) -> tuple[list[Sentence], list[Sentence]]:
-    if data is None and test is not None:
-        raise InputError("a test file needs a training file too: give data")
-    sentences = read_conllu(SAMPLE_CORPUS if data is None else data)
-    if test is not None:
-        return sentences, read_conllu(test)
-    if len(sentences) < 2:
-        raise InputError(f"{data} has one sentence, too few to split; give more, or a test file")
-    return split(sentences, seed)
 
 
 def split(sentences: list[Sentence], seed: int) -> tuple[list[Sentence], list[Sentence]]:
@@ -38,3 +23,10 @@ def split(sentences: list[Sentence], seed: int) -> tuple[list[Sentence], list[Se
     tested = set(sentence_of_word[held].tolist())
     train = [sentence for number, sentence in enumerate(sentences) if number not in tested]
     return train, [sentences[number] for number in sorted(tested)]
+
+
+def training_rows_of(row_counts: list[int]) -> int:
+    """For token sequences in order: all up to the one in which three quarters of the rows are reached, but the last."""
+    ends = torch.tensor(row_counts).cumsum(0)
+    last = torch.searchsorted(ends, ((ends[-1] - 1) * (1 - _TEST_SHARE)).long(), right=True)
+    return int(ends[last.clamp_max(len(ends) - 2)])

@@ -1,38 +1,23 @@
-"""The whole job: read the text with the model once, then fit and score every task on every cell."""
+"""The whole job: fit and score every task on every cell, then run the controls and the causal checks."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
-from lingprobe.corpus.sentence import Sentence
 from lingprobe.errors import InputError
-from lingprobe.models.capture import Activations, capture
-from lingprobe.models.encoding import RowSource, encode
 from lingprobe.models.language_model import LanguageModel
+from lingprobe.probing.ablation import ablation_scores
 from lingprobe.probing.baselines import baseline_scores
-from lingprobe.probing.scores import Score, measure
-from lingprobe.probing.tasks import Task, TaskOptions, UnfitTask, build_task
-from lingprobe.solvers.features import Features
-from lingprobe.solvers.ridge import fit_ridge
-from lingprobe.solvers.settings import Settings
-from lingprobe.solvers.softmax import fit_softmax
-
-# Opens a stage of the work, given its name and size, and yields a function to call with each advance.
-Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
-Cell = tuple[int, int | None]  # layer, head
-
-
-@dataclass(frozen=True)
-class Plan:
-    tasks: list[str]
-    options: TaskOptions
-    layers: Sequence[int] | None  # None for all
-    heads: bool
-    pool: str
-    settings: Settings
+from lingprobe.probing.bootstrap import Bootstrap
+from lingprobe.probing.code_length import code_length_scores
+from lingprobe.probing.controls import random_projection_scores, random_weights_scores, selectivity_scores
+from lingprobe.probing.material import Material
+from lingprobe.probing.patching import PATCHED_TASK, Pairs, choose_pairs, patching_scores
+from lingprobe.probing.plan import Plan
+from lingprobe.probing.probes import Probes
+from lingprobe.probing.scores import Score
+from lingprobe.probing.structure import TreeTask, build_tree_task
+from lingprobe.probing.tasks import Task, UnfitTask, build_task
+from lingprobe.probing.workbench import Fitted, Grid, Progress, Workbench
 
 
 @dataclass(frozen=True)
@@ -41,45 +26,42 @@ class Findings:
     rows: dict[str, tuple[int, int]]  # for each task, how many trained and how many tested
     skipped: dict[str, str]  # task -> why
     words_without_tokens: int
+    notes: list[str]
+    probes: Probes
 
 
-def run_study(
-    model: LanguageModel, train: list[Sentence], test: list[Sentence], plan: Plan, progress: Progress
-) -> Findings:
-    layers = _layers(plan.layers, len(model.anatomy.blocks))
-    text = encode(train + test, model.tokenizer, model.anatomy, plan.pool)
-    training_rows = sum(source.sentence < len(train) for source in text.sources)
-    tasks, skipped = _tasks(plan, text.sources, training_rows)
-    with progress("reading the text", len(text.sources)) as advance:
-        activations = capture(model.network, model.anatomy, text, layers, plan.heads, training_rows, advance=advance)
-    grids = _grids(activations)
+def run_study(model: LanguageModel, material: Material, plan: Plan, progress: Progress) -> Findings:
+    tasks, skipped = _tasks(plan, material)
+    test = material.test
+    bootstrap = Bootstrap(test[-1].sentence - test[0].sentence + 1, plan.resamples, int(plan.settings.seed))
+    bench = Workbench(model, material, plan, plan.layers_of(model.anatomy), bootstrap, progress)
+    pairs = _patched_pairs(bench, tasks, skipped)
+    grids = bench.read("reading the text", model, bench.layers)
+    intact = [bench.probe(f"probing {task.name}", task, grids) for task in tasks]
     scores: list[Score] = []
-    for task in tasks:
-        scores += baseline_scores(task)
-        with progress(f"probing {task.name}", sum(values[0].numel() for values, _ in grids)) as advance:
-            for values, cells in grids:
-                # A wide cell is that much more work, so progress counts features.
-                settings = replace(plan.settings, advance=_scaled(advance, values.shape[2]))
-                scores += _probe_scores(task, values, cells, settings)
-    rows = {task.name: (len(task.train.rows), len(task.test.rows)) for task in tasks}
-    return Findings(scores, rows, skipped, text.words_without_tokens)
+    for task, _, outcome in intact:
+        scores += baseline_scores(task, bootstrap)
+        scores += outcome.scores(task.name, "probe", chance=task.chance(bootstrap))
+    scores += _checks_on_activations(bench, grids, intact, pairs)
+    probes = Probes.of(model, material.pool, int(plan.settings.seed), [grid.cells for grid in grids], intact)
+    del grids  # what follows reads the text again, and needs the room
+    if plan.ablated or plan.sweep:
+        scores += ablation_scores(bench, intact)
+    if "random-weights" in plan.controls:
+        scores += random_weights_scores(bench, intact)
+    rows = {task.name: task.sizes for task in tasks}
+    return Findings(scores, rows, skipped, material.text.words_without_tokens, material.notes + _notes(bench), probes)
 
 
-def _layers(wanted: Sequence[int] | None, blocks: int) -> list[int]:
-    """Always with layer 0, which the gains are measured from."""
-    if wanted is None:
-        return list(range(blocks + 1))
-    for layer in wanted:
-        if layer not in range(blocks + 1):
-            raise InputError(f"there is no layer {layer!r}: the model has layers 0 to {blocks}")
-    return sorted({0, *map(int, wanted)})
-
-
-def _tasks(plan: Plan, sources: list[RowSource], training_rows: int) -> tuple[list[Task], dict[str, str]]:
-    tasks, skipped = [], {}
+def _tasks(plan: Plan, material: Material) -> tuple[list[Task | TreeTask], dict[str, str]]:
+    tasks: list[Task | TreeTask] = []
+    skipped, train, test = {}, material.train, material.test
     for name in plan.tasks:
         try:
-            tasks.append(build_task(name, sources, training_rows, plan.options))
+            if name == TreeTask.name:
+                tasks.append(build_tree_task(train, test, int(plan.settings.seed)))
+            else:
+                tasks.append(build_task(name, train, test, plan.options))
         except UnfitTask as reason:
             skipped[name] = str(reason)
     if not tasks:
@@ -87,30 +69,34 @@ def _tasks(plan: Plan, sources: list[RowSource], training_rows: int) -> tuple[li
     return tasks, skipped
 
 
-def _grids(activations: Activations) -> list[tuple[Tensor, list[Cell]]]:
-    """The layers, then the heads, each as [rows, cells, width] with the cells' names."""
-    layers: list[Cell] = [(layer, None) for layer in activations.layer_numbers]
-    numbers = range(1, activations.heads.shape[2] + 1)
-    heads: list[Cell] = [(layer, head) for layer in activations.head_layer_numbers for head in numbers]
-    grids = [(activations.layers, layers), (activations.heads.flatten(1, 2), heads)]
-    return [(values, cells) for values, cells in grids if cells]
+def _patched_pairs(bench: Workbench, tasks: list[Task | TreeTask], skipped: dict[str, str]) -> Pairs | None:
+    if not bench.plan.patched:
+        return None
+    if PATCHED_TASK in skipped:
+        raise InputError(f"patching needs the {PATCHED_TASK} task, which cannot run: {skipped[PATCHED_TASK]}")
+    (task,) = (task for task in tasks if isinstance(task, Task) and task.name == PATCHED_TASK)
+    return choose_pairs(task, bench.random())
 
 
-def _scaled(advance: Callable[[int], None], factor: int) -> Callable[[int], None]:
-    return lambda count: advance(count * factor)
+def _checks_on_activations(
+    bench: Workbench, grids: list[Grid], intact: list[Fitted], pairs: Pairs | None
+) -> Iterator[Score]:
+    if "selectivity" in bench.plan.controls:
+        yield from selectivity_scores(bench, grids, intact)
+    if "code-length" in bench.plan.controls:
+        yield from code_length_scores(bench, grids, intact)
+    if "random-projection" in bench.plan.controls:
+        yield from random_projection_scores(bench, grids[0], intact)
+    if pairs is not None:
+        (ambiguous,) = (fitted for fitted in intact if fitted.task.name == PATCHED_TASK)
+        for head in bench.plan.patched:
+            yield from patching_scores(bench, head, pairs, ambiguous, grids[0])
 
 
-def _probe_scores(task: Task, values: Tensor, cells: list[Cell], settings: Settings) -> Iterator[Score]:
-    device = values.device
-    train, test = Features(values, task.train.rows.to(device)), Features(values, task.test.rows.to(device))
-    sentences = torch.tensor([source.sentence for source in task.train.sources], device=device)
-    if task.classes:
-        probes = fit_softmax(train, task.train.targets.to(device), task.classes, sentences, settings)
-        predicted = probes.top_classes(test)
-    else:
-        probes = fit_ridge(train, task.train.targets.to(device), sentences, settings)
-        predicted = probes.outputs(test)
-    for metric, results in measure(task, predicted).items():
-        columns = cells, results, probes.l2.tolist(), probes.converged.tolist()
-        for (layer, head), value, l2, converged in zip(*columns, strict=True):
-            yield Score(task.name, "probe", layer, head, metric, value, l2, converged)
+def _notes(bench: Workbench) -> list[str]:
+    notes = []
+    if not bench.model.trained:
+        notes.append("No checkpoint was given: the weights are random, and the scores say nothing of a trained model")
+    if (bench.plan.ablated or bench.plan.sweep) and bench.model.loss is None:
+        notes.append("The model gives no next-token loss, so no change in it is reported")
+    return notes

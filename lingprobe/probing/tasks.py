@@ -1,111 +1,119 @@
-"""Each task's rows and labels. A task is defined from the training rows alone."""
+"""Tasks that give each row a class or a number."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lingprobe.errors import InputError, require_choice
 from lingprobe.models.encoding import RowSource
+from lingprobe.probing.bootstrap import Bootstrap
+from lingprobe.probing.labels import TaskOptions, labeller
+from lingprobe.solvers.features import Features
+from lingprobe.solvers.grid import ProbeGrid
+from lingprobe.solvers.ridge import fit_ridge
+from lingprobe.solvers.settings import Settings
+from lingprobe.solvers.softmax import fit_softmax
 
-_DEEPEST = 15
-_IDENTITY_TYPES = 60
-_AMBIGUOUS_COUNT = 8
 _FEWEST_TRAINING_ROWS = 10
-
-# A row's label: a string for a class, a number for a regression target, or None to leave the row out.
-Labeller = Callable[[RowSource], str | float | None]
-
-
-@dataclass(frozen=True)
-class TaskOptions:
-    ambig_min: float
-
-    def __post_init__(self) -> None:
-        if not 0 < self.ambig_min <= 0.5:
-            raise InputError(f"ambig_min is a second tag's share: above 0 and at most 0.5, not {self.ambig_min}")
-
-
-@dataclass(frozen=True)
-class Examples:
-    rows: Tensor
-    targets: Tensor  # [rows] class numbers, -1 for a class unseen in training; or [rows, 1] values
-    sources: list[RowSource]
-
-
-@dataclass(frozen=True)
-class Task:
-    name: str
-    classes: int  # 0 for a regression
-    train: Examples
-    test: Examples
 
 
 class UnfitTask(Exception):
     """The corpus cannot support the task. The message says why."""
 
 
-def _pos(train: Sequence[RowSource], options: TaskOptions) -> Labeller:
-    return lambda source: source.word.upos
+@dataclass(frozen=True)
+class Examples:
+    """Rows and sentences count from the start of their own text, the training or the test one."""
+
+    rows: Tensor
+    sentences: Tensor
+    targets: Tensor  # [rows] class numbers, negative for classes unseen in training; or [rows, 1] values
+    sources: list[RowSource]
+
+    def take(self, chosen: Tensor) -> "Examples":
+        sources = [self.sources[index] for index in chosen.tolist()]
+        return Examples(self.rows[chosen], self.sentences[chosen], self.targets[chosen], sources)
+
+    def features(self, values: Tensor) -> Features:
+        return Features(values, self.rows.to(values.device))
 
 
-def _ambiguous_pos(train: Sequence[RowSource], options: TaskOptions) -> Labeller:
-    tags: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for source in train:
-        if source.word.upos is not None:
-            tags[source.type][source.word.upos] += 1
-    ambiguous = {
-        word_type
-        for word_type, counts in tags.items()
-        if len(counts) > 1
-        and counts.total() >= _AMBIGUOUS_COUNT
-        and counts.most_common(2)[1][1] / counts.total() >= options.ambig_min
-    }
-    return lambda source: source.word.upos if source.type in ambiguous else None
+@dataclass(frozen=True)
+class Task:
+    name: str
+    classes: list[str]  # none for a regression
+    train: Examples
+    test: Examples
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return len(self.train.rows), len(self.test.rows)
+
+    def fit(self, values: Tensor, settings: Settings, penalties: Tensor | None = None) -> ProbeGrid:
+        """`values` holds the training text's activations, [rows, cells, width]."""
+        features = self.train.features(values)
+        targets, sentences = self.train.targets.to(values.device), self.train.sentences.to(values.device)
+        if self.classes:
+            return fit_softmax(features, targets, len(self.classes), sentences, settings, penalties)
+        return fit_ridge(features, targets, sentences, settings, penalties)
+
+    def evaluate(self, probes: ProbeGrid, values: Tensor, bootstrap: Bootstrap) -> dict[str, Tensor]:
+        """`values` holds the test text's activations."""
+        features = self.test.features(values)
+        predicted = probes.top_classes(features) if self.classes else probes.outputs(features)
+        return self.measure(predicted.cpu(), bootstrap)
+
+    def measure(self, predicted: Tensor, bootstrap: Bootstrap) -> dict[str, Tensor]:
+        """The draws of each metric, the main one first, for predictions [rows, cells] or [rows, cells, 1]."""
+        truth, sentences = self.test.targets, self.test.sentences
+        if not self.classes:
+            arguments = predicted[..., 0], truth, sentences
+            return {"r2": bootstrap.r2(*arguments), "spearman": bootstrap.spearman(*arguments)}
+        right = (predicted == truth[:, None]).contiguous()
+        return {
+            "accuracy": bootstrap.mean(right, sentences),
+            "balanced_accuracy": bootstrap.balanced_mean(right, sentences, truth),
+        }
+
+    def chance(self, bootstrap: Bootstrap) -> Tensor:
+        """The main metric's draws for the best constant answer, which is never below the majority baseline.
+
+        Against the training majority, guessing would win whenever another class is commoner in the test rows.
+        """
+        truth = self.test.targets
+        constant = truth.mode().values if self.classes else truth.mean(0)
+        return next(iter(self.measure(constant.expand_as(truth)[:, None], bootstrap).values()))
 
 
-def _depth(train: Sequence[RowSource], options: TaskOptions) -> Labeller:
-    return lambda source: None if source.word.depth is None else min(source.word.depth, _DEEPEST)
-
-
-def _identity(train: Sequence[RowSource], options: TaskOptions) -> Labeller:
-    frequent = dict(Counter(source.type for source in train).most_common(_IDENTITY_TYPES))
-    return lambda source: source.type if source.type in frequent else None
-
-
-TASKS = {"pos": _pos, "pos-ambiguous": _ambiguous_pos, "depth": _depth, "identity": _identity}
-
-
-def task_names(tasks: str | Sequence[str]) -> list[str]:
-    names = [name.strip() for name in tasks.split(",") if name.strip()] if isinstance(tasks, str) else list(tasks)
-    if not names:
-        raise InputError(f"no task given; choose from {', '.join(TASKS)}")
-    for name in names:
-        require_choice("task", name, TASKS)
-    return list(dict.fromkeys(names))
-
-
-def build_task(name: str, sources: Sequence[RowSource], training_rows: int, options: TaskOptions) -> Task:
-    """The first `training_rows` of `sources` train, and the rest test."""
-    labeller = TASKS[name](sources[:training_rows], options)
-    labels = {row: label for row, source in enumerate(sources) if (label := labeller(source)) is not None}
-    train, test = [row for row in labels if row < training_rows], [row for row in labels if row >= training_rows]
-    if len(train) < _FEWEST_TRAINING_ROWS or not test:
-        raise UnfitTask(f"too few labelled rows: {len(train)} to train on and {len(test)} to test on")
-    if sources[train[0]].sentence == sources[train[-1]].sentence:
-        raise UnfitTask("all its training rows come from one sentence")
-    seen = sorted({labels[row] for row in train})
+def build_task(name: str, train: Sequence[RowSource], test: Sequence[RowSource], options: TaskOptions) -> Task:
+    label_of = labeller(name, train, options)
+    train_labels, test_labels = (
+        {row: label for row, source in enumerate(part) if (label := label_of(source)) is not None}
+        for part in (train, test)
+    )
+    require_enough_rows(len(train_labels), len(test_labels), len({train[row].sentence for row in train_labels}))
+    seen = sorted(set(train_labels.values()))
     if len(seen) < 2:
         raise UnfitTask(f"its training rows have only one class or value, {seen[0]!r}")
-    numbers = {label: number for number, label in enumerate(seen) if isinstance(label, str)}
+    classes = [label for label in seen if isinstance(label, str)]
+    unseen = sorted(set(test_labels.values()) - set(seen))
+    numbers = {label: number for number, label in enumerate(unseen + seen, start=-len(unseen))}
 
-    def examples(rows: list[int]) -> Examples:
-        if numbers:
-            targets = torch.tensor([numbers.get(str(labels[row]), -1) for row in rows])
+    def examples(part: Sequence[RowSource], labels: dict[int, str | float]) -> Examples:
+        if classes:
+            targets = torch.tensor([numbers[label] for label in labels.values()])
         else:
-            targets = torch.tensor([labels[row] for row in rows], dtype=torch.float64)[:, None]
-        return Examples(torch.tensor(rows), targets, [sources[row] for row in rows])
+            targets = torch.tensor(list(labels.values()), dtype=torch.float64)[:, None]
+        sources = [part[row] for row in labels]
+        sentences = torch.tensor([source.sentence for source in sources]) - part[0].sentence
+        return Examples(torch.tensor(list(labels)), sentences, targets, sources)
 
-    return Task(name, len(numbers), examples(train), examples(test))
+    return Task(name, classes, examples(train, train_labels), examples(test, test_labels))
+
+
+def require_enough_rows(train: int, test: int, training_sentences: int) -> None:
+    if train < _FEWEST_TRAINING_ROWS or not test:
+        raise UnfitTask(f"too few labelled rows: {train} to train on and {test} to test on")
+    if training_sentences < 2:
+        raise UnfitTask("all its training rows come from one sentence")

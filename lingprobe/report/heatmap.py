@@ -1,4 +1,4 @@
-"""One task as a picture: the whole layers, and beside them the grid of heads."""
+"""One task as a picture: the whole layers, the grid of heads and, after a sweep, what each head's loss changes."""
 
 import io
 from typing import TYPE_CHECKING
@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from pandas import DataFrame
 
 from lingprobe.printable import printable
-from lingprobe.report.table import baseline_values, head_grid, layer_rows
+from lingprobe.probing.ablation import SWEEP
+from lingprobe.report.table import baseline_rows, head_grid, layer_rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,34 +20,45 @@ def heatmap_png(rows: DataFrame, model: str) -> bytes:
     """`rows` are those of one task and metric."""
     from matplotlib.figure import Figure
 
-    layers = layer_rows(rows)[["value"]].rename(columns={"value": "whole\nlayer"})
-    heads = head_grid(rows).reindex(layers.index)
-    panels = [panel for panel in (layers, heads) if not panel.empty]
-    numbers = heads.size <= _MOST_CELLS_WITH_NUMBERS
-    cell = _CELL_INCHES if numbers else _CELL_INCHES / 1.6
-    size = max(cell * (heads.shape[1] + 1) + 2, 5.5), max(0.8 * cell * len(layers) + 1.6, 3)
+    metric, layers = rows["metric"].iloc[0], layer_rows(rows)[["value"]].rename(columns={"value": "whole\nlayer"})
+    changes = head_grid(rows, SWEEP, "change")
+    index = layers.index.union(changes.index)
+    probed = [panel.reindex(index) for panel in (layers, head_grid(rows)) if not panel.empty]
+    panels = probed + ([] if changes.empty else [changes.reindex(index)])
+    numbers = max(panel.size for panel in panels) <= _MOST_CELLS_WITH_NUMBERS
+    cell, columns = _CELL_INCHES if numbers else _CELL_INCHES / 1.6, [panel.shape[1] for panel in panels]
+    size = max(cell * sum(columns) + 1 + len(panels), 5.5), max(0.8 * cell * len(index) + 1.8, 3)
     figure = Figure(figsize=size, layout="constrained")
-    axes = figure.subplots(1, len(panels), sharey=True, squeeze=False, width_ratios=[p.shape[1] for p in panels])[0]
-    scores = rows.loc[rows["layer"].notna(), "value"]
-    for axis, panel in zip(axes, panels, strict=True):
-        _draw(axis, panel, scores.min(), max(scores.max(), scores.min() + 0.01), numbers)
+    axes = figure.subplots(1, len(panels), sharey=True, squeeze=False, width_ratios=columns)[0]
+    if probed:
+        scores = rows.loc[rows["condition"] == "probe", "value"]
+        for axis, panel in zip(axes, probed, strict=False):
+            _draw(axis, panel, (scores.min(), max(scores.max(), scores.min() + 0.01)), "viridis", ".2f" * numbers)
+        figure.colorbar(axes[0].images[0], ax=axes[: len(probed)], label=metric)
+    if not changes.empty:
+        reach = max(changes.abs().max(axis=None), 1e-3)
+        _draw(axes[-1], panels[-1], (-reach, reach), "RdBu", ".3f" * numbers)
+        axes[-1].set_title(f"without the head{f': layer {index[-1]}' * bool(probed)}", size=10)
+        figure.colorbar(axes[-1].images[0], ax=axes[-1], label=f"change in {metric}")
     axes[0].set_ylabel("layer")
-    axes[-1].set_xlabel("" if heads.empty else "head")
-    figure.colorbar(axes[0].images[0], ax=axes, label=rows["metric"].iloc[0])
-    baselines = ", ".join(f"{name} {value:z.2f}" for name, value in baseline_values(rows).items())
-    figure.suptitle(f"{rows['task'].iloc[0]}: {printable(model)}\nbaselines: {baselines}", parse_math=False, size=11)
+    for axis in axes[bool(probed) :]:
+        axis.set_xlabel("head")
+    baselines = ", ".join(f"{name} {value:z.2f}" for name, value in baseline_rows(rows)["value"].items())
+    figure.suptitle(f"{rows['task'].iloc[0]}: {printable(model)}\n{baselines}", parse_math=False, size=11)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=120)
     return picture.getvalue()
 
 
-def _draw(axis: "Axes", panel: DataFrame, low: float, high: float, numbers: bool) -> None:
-    axis.imshow(panel.to_numpy(float), vmin=low, vmax=high, aspect="auto", interpolation="nearest")
+def _draw(axis: "Axes", panel: DataFrame, limits: tuple[float, float], colours: str, number_format: str) -> None:
+    image = axis.imshow(panel.to_numpy(float), colours, clim=limits, aspect="auto", interpolation="nearest")
     axis.set_xticks(range(panel.shape[1]), map(str, panel.columns), size=9)
     axis.set_yticks(range(len(panel)), map(str, panel.index), size=9)
     axis.tick_params(length=0)
     axis.set_frame_on(False)
-    for (layer, column), value in panel.stack().dropna().items() if numbers else ():
+    for (layer, column), value in panel.stack().dropna().items() if number_format else ():
         place = panel.columns.get_loc(column), panel.index.get_loc(layer)
-        colour = "black" if value > (low + high) / 2 else "white"
-        axis.text(*place, f"{value:z.2f}", ha="center", va="center", size=8, color=colour, in_layout=False)
+        red, green, blue, _ = image.cmap(image.norm(value))
+        colour = "black" if 0.3 * red + 0.6 * green + 0.1 * blue > 0.45 else "white"
+        text = f"{value:z{number_format}}"
+        axis.text(*place, text, ha="center", va="center", size=8 if len(text) < 5 else 7, color=colour, in_layout=False)

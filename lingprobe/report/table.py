@@ -1,20 +1,33 @@
 """The rows of results.csv, and the views of them that people read."""
 
+from dataclasses import fields
+
 import pandas
 from pandas import DataFrame, Series
 
+from lingprobe.probing.scores import Score
 from lingprobe.probing.study import Findings
 
 FORMAT_VERSION = 1
-_NULLABLE = {"layer": "Int64", "head": "Int64", "l2": "float64", "converged": "boolean"}
+_COLUMN_TYPES = {field.name: "float64" for field in fields(Score) if field.type is not str} | {
+    "layer": "Int64",
+    "head": "Int64",
+    "converged": "boolean",
+    "beats_baseline": "boolean",
+    "train_rows": "Int64",
+    "test_rows": "Int64",
+}
+_BEST_HEAD_COLUMNS = ["layer", "head", "validation", "value", "ci_low", "ci_high", "p_value", "beats_baseline"]
 
 
 def results_table(findings: Findings) -> DataFrame:
-    table = DataFrame([vars(score) for score in findings.scores]).astype(_NULLABLE)
-    layers = _whole_layers(table)
-    table["gain"] = layers["value"] - layers.groupby(["task", "metric"])["value"].transform("first")
-    table[["train_rows", "test_rows"]] = [findings.rows[task] for task in table["task"]]
-    return table.assign(format_version=FORMAT_VERSION)
+    table = DataFrame([vars(score) for score in findings.scores])
+    table[["train_rows", "test_rows"]] = [findings.rows.get(task, (None, None)) for task in table["task"]]
+    return table.astype(_COLUMN_TYPES).assign(format_version=FORMAT_VERSION)
+
+
+def probed_tasks(table: DataFrame) -> list[str]:
+    return list(table.loc[table["condition"] == "probe", "task"].unique())
 
 
 def main_metric(table: DataFrame, task: str) -> DataFrame:
@@ -23,30 +36,39 @@ def main_metric(table: DataFrame, task: str) -> DataFrame:
     return rows[rows["metric"] == rows["metric"].iloc[0]]
 
 
-def baseline_values(rows: DataFrame) -> Series:
-    return rows[rows["layer"].isna()].set_index("condition")["value"]
+def baseline_rows(rows: DataFrame) -> DataFrame:
+    return rows[rows["layer"].isna()].set_index("condition")
 
 
-def layer_rows(rows: DataFrame) -> DataFrame:
-    return _whole_layers(rows).set_index("layer")
+def layer_rows(rows: DataFrame, condition: str = "probe") -> DataFrame:
+    return rows[(rows["condition"] == condition) & rows["layer"].notna() & rows["head"].isna()].set_index("layer")
 
 
-def head_grid(rows: DataFrame) -> DataFrame:
+def head_rows(rows: DataFrame, condition: str = "probe") -> DataFrame:
+    return rows[(rows["condition"] == condition) & rows["head"].notna()]
+
+
+def head_grid(rows: DataFrame, condition: str = "probe", column: str = "value") -> DataFrame:
     """Layers down and heads across, for the rows of one task and metric."""
-    heads = rows[(rows["condition"] == "probe") & rows["head"].notna()]
-    return heads.pivot(index="layer", columns="head", values="value")
+    return head_rows(rows, condition).pivot(index="layer", columns="head", values=column)
+
+
+def best_heads(rows: DataFrame) -> DataFrame:
+    """In the order of their scores on held-out training rows, so that their test scores carry no winner's luck."""
+    ranked = head_rows(rows).sort_values("validation", ascending=False, kind="stable")
+    return ranked[_BEST_HEAD_COLUMNS].reset_index(drop=True)
 
 
 def specific_heads(table: DataFrame) -> DataFrame:
-    """Heads by pos-ambiguous over identity. One at chance on both would rank high, so it must beat the majority."""
-    if not {"pos-ambiguous", "identity"} <= set(table["task"][table["head"].notna()]):
-        return DataFrame(columns=["layer", "head", "pos-ambiguous", "identity", "specificity"])
-    grids = {task: head_grid(main_metric(table, task)).stack() for task in ("pos-ambiguous", "identity")}
-    heads = pandas.concat(grids, axis=1)
-    heads = heads[heads["pos-ambiguous"] > baseline_values(main_metric(table, "pos-ambiguous"))["majority"]]
-    heads = heads.assign(specificity=heads["pos-ambiguous"] / heads["identity"])
-    return heads.sort_values("specificity", ascending=False, kind="stable").reset_index()
+    """Heads by pos-ambiguous over identity, on held-out training rows; the columns show the test rows' figures.
 
-
-def _whole_layers(table: DataFrame) -> DataFrame:
-    return table[(table["condition"] == "probe") & table["head"].isna()]
+    A head at chance on both would rank high, so it must beat the majority baseline on pos-ambiguous.
+    """
+    tasks = ["pos-ambiguous", "identity"]
+    if not set(tasks) <= set(head_rows(table)["task"]):
+        return DataFrame(columns=["layer", "head", *tasks, "specificity"])
+    syntax, identity = (head_rows(main_metric(table, task)).set_index(["layer", "head"]) for task in tasks)
+    heads = pandas.concat([syntax["value"], identity["value"], syntax["value"] / identity["value"]], axis=1)
+    heads.columns = [*tasks, "specificity"]
+    order: Series = (syntax["validation"] / identity["validation"])[syntax["beats_baseline"].fillna(False)]
+    return heads.loc[order.sort_values(ascending=False, kind="stable").index].reset_index()

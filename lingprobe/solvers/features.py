@@ -39,7 +39,7 @@ class Features:
         """What to compute in: 16-bit activations overflow when squared."""
         return torch.promote_types(self.values.dtype, torch.float32)
 
-    def take(self, rows: Tensor) -> "Features":
+    def take(self, rows: Tensor | slice) -> "Features":
         return Features(self.values, self.rows[rows])
 
     def select(self, cells: slice) -> "Features":

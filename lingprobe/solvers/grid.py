@@ -1,12 +1,13 @@
 """Fitted linear probes, one per cell, and what they predict."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lingprobe.solvers.features import Features
+from lingprobe.solvers.per_cell import CellRecord
 from lingprobe_kernels.matmul import batched_product, full_precision
 from lingprobe_kernels.memory import piece_size
 
@@ -14,26 +15,16 @@ _ROWS_PER_PRODUCT = 1024
 
 
 @dataclass(frozen=True)
-class ProbeGrid:
+class ProbeGrid(CellRecord):
     """outputs = slopes · (x - centre) + offsets. Centring first keeps large means from eating the precision."""
 
     centre: Tensor  # [cells, width]
     slopes: Tensor  # [cells, outputs, width]
     offsets: Tensor  # [cells, outputs]
-    l2: Tensor  # [cells], as are the next two
+    l2: Tensor  # [cells], as are the rest
     iterations: Tensor
     converged: Tensor
-
-    @classmethod
-    def join(cls, parts: Sequence["ProbeGrid"]) -> "ProbeGrid":
-        return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))
-
-    def to(self, device: torch.device) -> "ProbeGrid":
-        return ProbeGrid(*(getattr(self, field.name).to(device) for field in fields(self)))
-
-    def overwrite(self, cell: int, alone: "ProbeGrid") -> None:
-        for field in fields(self):
-            getattr(self, field.name)[cell] = getattr(alone, field.name)[0]
+    validation: Tensor  # accuracy or R² on held-out training rows, of a fit to the others; NaN if none were held out
 
     def intercepts(self) -> Tensor:
         """The offsets for uncentred features."""
@@ -51,6 +42,13 @@ class ProbeGrid:
         result = features.rows.new_empty(features.cells, len(features.rows))
         for rows, cells, piece in self._pieces(features):
             result[cells, rows] = piece.max(1).indices
+        return result.T
+
+    def probabilities(self, features: Features, labels: Tensor) -> Tensor:
+        """[rows, cells]: of each row's own label."""
+        result = self.offsets.new_empty(features.cells, len(features.rows))
+        for rows, cells, piece in self._pieces(features):
+            result[cells, rows] = piece.softmax(1).gather(1, labels[rows].expand(len(piece), 1, -1))[:, 0]
         return result.T
 
     def _pieces(self, features: Features) -> Iterator[tuple[slice, slice, Tensor]]:

@@ -1,7 +1,8 @@
-"""Scores for every cell at once. Predictions are [rows, cells, ...] and the truth is [rows, ...]."""
+"""Scores for every cell at once. Unless stated, predictions are [rows, cells, ...] and the truth is [rows, ...]."""
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 def accuracy(predicted: Tensor, truth: Tensor) -> Tensor:
@@ -18,12 +19,40 @@ def r2(predicted: Tensor, truth: Tensor) -> Tensor:
 
 
 def spearman(predicted: Tensor, truth: Tensor) -> Tensor:
-    """For one target. Ties share their mean rank; a constant scores 0."""
-    ranks, true_ranks = _centred_ranks(predicted[..., 0].T), _centred_ranks(truth.T)[0]
-    return (ranks @ true_ranks / (ranks.norm(dim=1) * true_ranks.norm())).nan_to_num(0.0)
+    """Along the last axis. Ties share their mean rank; a constant scores 0."""
+    return torch.linalg.vecdot(_Ranking(predicted).unit_ranks, _Ranking(truth).unit_ranks)
 
 
-def _centred_ranks(values: Tensor) -> Tensor:
-    ordered, order = values.contiguous().sort(1)
-    doubled = torch.searchsorted(ordered, ordered) + torch.searchsorted(ordered, ordered, right=True)
-    return torch.empty_like(doubled).scatter_(1, order, doubled).double() - values.shape[1]
+def spearman_influence(predicted: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+    """The correlation of each cell, [cells, rows], with the truth, and its derivative by each row's weight.
+
+    A heavier row counts for more in the correlation of the ranks, and also raises the rank of every row above it.
+    """
+    first, second = _Ranking(predicted, torch.float64), _Ranking(truth, torch.float64)
+    u, v = first.unit_ranks, second.unit_ranks
+    correlation = torch.linalg.vecdot(u, v)[:, None]
+    direct = u * v - correlation / 2 * (u.square() + v.square())
+    return correlation[:, 0], direct + first.lifting(v - correlation * u) + second.lifting(u - correlation * v)
+
+
+class _Ranking:
+    """Of values along the last axis. `unit_ranks` are centred and of length 1, or all 0."""
+
+    def __init__(self, values: Tensor, dtype: torch.dtype = torch.float32) -> None:
+        ordered, self._order = values.contiguous().sort(-1)
+        count = values.shape[-1]
+        places = torch.arange(count, device=values.device)
+        differs = ordered[..., 1:] != ordered[..., :-1]
+        # For each sorted value, where its run of ties begins and ends.
+        self._first = (pad(differs, (1, 0)) * places).cummax(-1).values
+        self._past = count - (pad(differs, (0, 1)).flip(-1) * places).cummax(-1).values.flip(-1)
+        ranks = (self._first + self._past - count).to(dtype) / 2
+        self._scale = (1 / ranks.norm(dim=-1, keepdim=True)).nan_to_num(posinf=0.0)
+        self.unit_ranks = torch.empty_like(ranks).scatter_(-1, self._order, ranks * self._scale)
+
+    def lifting(self, slopes: Tensor) -> Tensor:
+        """What each row's weight does to Σ slopes · unit_ranks, through the ranks of the rows. The slopes sum to 0."""
+        order, first, past = (part.expand_as(slopes) for part in (self._order, self._first, self._past))
+        below = pad(slopes.gather(-1, order).cumsum(-1), (1, 0))
+        lifted = (below.gather(-1, first) + below.gather(-1, past)) * (-self._scale / 2)
+        return torch.empty_like(lifted).scatter_(-1, order, lifted)

@@ -1,8 +1,10 @@
-"""Solver state that shrinks as cells finish."""
+"""Records that hold something for each cell, such as solver state that shrinks as cells finish."""
 
 import copy
+from collections.abc import Sequence
 from typing import Self
 
+import torch
 from torch import Tensor
 
 
@@ -17,3 +19,18 @@ class PerCell:
             elif isinstance(value, PerCell):
                 vars(chosen)[name] = value.select(cells)
         return chosen
+
+
+class CellRecord(PerCell):
+    """One that holds nothing but such tensors."""
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(**{name: torch.cat([vars(part)[name] for part in parts]) for name in vars(parts[0])})
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(**{name: value.to(device) for name, value in vars(self).items()})
+
+    def overwrite(self, cell: int, alone: Self) -> None:
+        for name, value in vars(self).items():
+            value[cell] = vars(alone)[name][0]

@@ -45,21 +45,32 @@ class _Sums:
         return gram, (self.cross[..., :-1] / count - x_mean * y_mean) * column
 
 
-def fit_ridge(features: Features, targets: Tensor, groups: Tensor, settings: Settings) -> ProbeGrid:
-    """`targets` is [rows, k]; rows that share a value of `groups` are held out together."""
+def fit_ridge(
+    features: Features, targets: Tensor, groups: Tensor, settings: Settings, penalties: Tensor | None = None
+) -> ProbeGrid:
+    """`targets` is [rows, k]; rows that share a value of `groups` are held out together.
+
+    `penalties`, one for each cell, take the place of `settings.l2`.
+    """
     device = targets.device
     ops = operations_for(settings.backend, device)
-    everything = torch.arange(len(targets), device=device)
-    row_sets = hold_out(groups, VALIDATION_SHARE, settings.seed) if settings.l2 == "auto" else (everything,)
-    parts = []
+    penalties = settings.fixed_penalties(features.cells, device) if penalties is None else penalties
+    row_sets: tuple[Tensor, ...] = (torch.arange(len(targets), device=device),)
+    if penalties is None or settings.validate:
+        row_sets = hold_out(groups, VALIDATION_SHARE, settings.seed)
+
+    def fit(cells: slice, dtype: torch.dtype) -> ProbeGrid:
+        l2 = None if penalties is None else penalties[cells]
+        return _fit(ops, features.select(cells), targets.double(), row_sets, l2, dtype)
+
+    size, parts = features.group_size(_bytes_per_cell(features.width, targets.shape[1])), []
     with full_precision(device):
-        for group in features.groups(features.group_size(_bytes_per_cell(features.width, targets.shape[1]))):
-            grid = _fit(ops, group, targets.double(), row_sets, settings, group.dtype)
-            for cell in (~grid.converged).nonzero()[:, 0].tolist() if group.dtype != torch.float64 else ():
-                alone = group.select(slice(cell, cell + 1))
-                grid.overwrite(cell, _fit(ops, alone, targets.double(), row_sets, settings, torch.float64))
+        for first in range(0, features.cells, size):
+            grid = fit(slice(first, first + size), features.dtype)
+            for cell in (~grid.converged).nonzero()[:, 0].tolist() if features.dtype != torch.float64 else ():
+                grid.overwrite(cell, fit(slice(first + cell, first + cell + 1), torch.float64))
             parts.append(grid)
-            settings.advance(group.cells)
+            settings.advance(len(grid.l2))
     grid = ProbeGrid.join(parts)
     if not grid.slopes.isfinite().all():
         raise InputError(f"l2={settings.l2} is too small for features this close to collinear; raise it")
@@ -71,7 +82,7 @@ def _fit(
     features: Features,
     targets: Tensor,
     row_sets: tuple[Tensor, ...],
-    settings: Settings,
+    l2: Tensor | None,
     dtype: torch.dtype,
 ) -> ProbeGrid:
     """One fit with moments summed in `dtype`. Cells too ill-conditioned for it come back unconverged."""
@@ -84,10 +95,12 @@ def _fit(
     ]
     total = sum(sums[1:], sums[0])
     scale = features.inverse_deviation(total.variances())
-    if settings.l2 == "auto":
-        l2 = _choose_penalty(ops, sums[0], sums[1], scale)
-    else:
-        l2 = scale.new_full((features.cells,), float(settings.l2))
+    path = scale.new_tensor(_PATH).expand(features.cells, -1) if l2 is None else l2[:, None]
+    l2, validation = path[:, 0], scale.new_full((features.cells,), torch.nan)
+    if len(sums) > 1:
+        excess, best = _held_out_excess(ops, sums[0], sums[1], scale, path).min(1)
+        l2 = path.gather(1, best[:, None])[:, 0]
+        validation = -excess / columns[row_sets[1], :-1].double().var(0, correction=0).sum()
     gram, cross = total.covariances(scale)
     # Solving for random noise too shows how much the system magnifies the rounding in its moments.
     noise = torch.randn(features.width, generator=torch.Generator().manual_seed(0)).to(scale) * (scale > 0)
@@ -97,20 +110,18 @@ def _fit(
     x_mean, y_mean = total.means()
     offsets = (y_mean - (slopes @ x_mean)[..., 0]) * unit + target_centre
     iterations = torch.ones_like(l2, dtype=torch.long)
-    return ProbeGrid(centre, (slopes * unit).to(dtype), offsets, l2, iterations, error < _WEIGHT_ERROR)
+    return ProbeGrid(centre, (slopes * unit).to(dtype), offsets, l2, iterations, error < _WEIGHT_ERROR, validation)
 
 
-def _choose_penalty(ops: Operations, kept: _Sums, held: _Sums, scale: Tensor) -> Tensor:
-    """The penalty with the least held-out squared error, which the held-out rows' moments give exactly."""
-    path = scale.new_tensor(_PATH)
-    solved = ops.ridge_solve(*kept.covariances(scale), path.expand(len(scale), -1))
+def _held_out_excess(ops: Operations, kept: _Sums, held: _Sums, scale: Tensor, path: Tensor) -> Tensor:
+    """Squared error less the targets' variance, for each cell and penalty. The rows' moments give it exactly."""
+    solved, steps = ops.ridge_solve(*kept.covariances(scale), path), path.shape[1]
     weights = solved.transpose(1, 2).flatten(2)  # [cells, width, penalties · k]
     gram, cross = held.covariances(scale)
-    scatter = (weights * (gram @ weights - 2 * cross.repeat(1, 1, len(path)))).sum(1)
+    scatter = (weights * (gram @ weights - 2 * cross.repeat(1, 1, steps))).sum(1)
     (kept_x, kept_y), (held_x, held_y) = kept.means(), held.means()
-    bias = (weights * (held_x - kept_x) * scale[..., None]).sum(1) - (held_y - kept_y).repeat(len(path))
-    errors = (scatter + bias.square()).unflatten(1, (len(path), -1)).sum(2)
-    return path[errors.nan_to_num(torch.inf).argmin(1)]
+    bias = (weights * (held_x - kept_x) * scale[..., None]).sum(1) - (held_y - kept_y).repeat(steps)
+    return (scatter + bias.square()).unflatten(1, (steps, -1)).sum(2).nan_to_num(torch.inf)
 
 
 def _bytes_per_cell(width: int, targets: int) -> int:

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
 
+import torch
+from torch import Tensor
+
 from lingprobe import defaults
 from lingprobe.errors import InputError
 
@@ -16,6 +19,7 @@ class Settings:
     seed: int = 0
     max_iter: int = defaults.MAX_ITER
     advance: Callable[[int], None] = lambda cells: None  # told how many more cells are done
+    validate: bool = False  # score each cell on held-out training rows, even where l2 is not chosen on them
 
     def __post_init__(self) -> None:
         if not (self.l2 == "auto" if isinstance(self.l2, str) else _is_positive(self.l2)):
@@ -24,6 +28,9 @@ class Settings:
             raise InputError(f"the iteration limit must be a positive whole number, not {self.max_iter!r}")
         if not (isinstance(self.seed, Integral) and 0 <= self.seed < 2**63):
             raise InputError(f"the seed must be a whole number from 0 to 2**63 - 1, not {self.seed!r}")
+
+    def fixed_penalties(self, cells: int, device: torch.device) -> Tensor | None:
+        return None if self.l2 == "auto" else torch.full((cells,), float(self.l2), dtype=torch.float64, device=device)
 
 
 def _is_positive(number: object) -> bool:

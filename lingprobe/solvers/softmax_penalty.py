@@ -1,6 +1,6 @@
 """`l2="auto"` for softmax probes: each cell walks along the path, a decade at a time, while that pays."""
 
-from dataclasses import replace
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ _LOG_LOSS_WEIGHT = 2.0
 def choose_penalty(problem: SoftmaxProblem, fitted_rows: int, max_iter: int) -> tuple[Tensor, Solution]:
     """Each cell's penalty, and a start for the final fit. Rows from `fitted_rows` on are held out."""
     held_out = problem.data.part(slice(fitted_rows, None))
-    problem = replace(problem, data=problem.data.part(slice(fitted_rows)))
+    problem = problem.on_rows(slice(fitted_rows))
     cells = problem.cells
     path = torch.tensor(_PATH, dtype=torch.float64, device=cells.device)
     # A spare column at each end, so that every place on the path has two neighbours.
@@ -31,8 +31,7 @@ def choose_penalty(problem: SoftmaxProblem, fitted_rows: int, max_iter: int) -> 
     def visit(walkers: Tensor, place: int) -> Tensor:
         """Fit these cells at one place on the path; return how much each beat its best score by."""
         trial = problem if len(walkers) == len(cells) else problem.select(walkers)
-        trial = trial.penalised(path[place].expand(len(walkers)))
-        solution = minimize(trial, best.select(walkers), _LOOSE_TOLERANCE, max_iter)
+        solution = fit_loosely(trial, path[place].expand(len(walkers)), best.select(walkers), max_iter)
         score = held_out_score(held_out, trial.weights(solution.point), walkers)
         gain = score - scores[walkers].amax(1)
         scores[walkers, place + 1] = score
@@ -53,6 +52,11 @@ def choose_penalty(problem: SoftmaxProblem, fitted_rows: int, max_iter: int) -> 
     return _peak(scores, path), best
 
 
+def fit_loosely(problem: SoftmaxProblem, l2: Tensor, start: Solution, max_iter: int) -> Solution:
+    """Near enough to the optimum to be scored, and to start the final fit from."""
+    return minimize(problem.penalised(l2), start, _LOOSE_TOLERANCE, max_iter)
+
+
 def _peak(scores: Tensor, path: Tensor) -> Tensor:
     """The top of a parabola through the best score and its neighbours, where both were visited."""
     column = scores.argmax(1, keepdim=True)
@@ -67,21 +71,30 @@ def held_out_score(data: LabelledRows, weights: Tensor, cells: Tensor) -> Tensor
     Log-loss alone prefers penalties that cost accuracy. It counts in proportion to accuracy's sampling
     error, and so decides where accuracy is flat or the rows are few.
     """
+    scores = []
+    for margins in _margins(data, weights, cells):
+        log_likelihood = torch.nn.functional.logsigmoid(margins).clamp_min(-10)
+        # A strong penalty shrinks every margin, which alone must not count against it.
+        typical = margins.abs().mean(1, keepdim=True).clamp(1e-12, 1)
+        near_accuracy = (margins * (_MARGIN_SHARPNESS / typical)).sigmoid()
+        scores.append((near_accuracy + _LOG_LOSS_WEIGHT / len(data.labels) ** 0.5 * log_likelihood).mean(1))
+    return torch.cat(scores).double()
+
+
+def held_out_accuracy(data: LabelledRows, weights: Tensor) -> Tensor:
+    """Of every cell; NaN where there are no rows."""
+    if not len(data.labels):
+        return weights.new_full((len(weights),), torch.nan, dtype=torch.float64)
+    cells = torch.arange(len(weights), device=weights.device)
+    return torch.cat([(margins > 0).double().mean(1) for margins in _margins(data, weights, cells)])
+
+
+def _margins(data: LabelledRows, weights: Tensor, cells: Tensor) -> Iterator[Tensor]:
+    """By how much the true class leads the best other one: [a few cells, rows] at a time."""
     _, rows, width = data.design.shape
     step = max(piece_size(cells.device) // (rows * max(width, data.classes)), 1)
-    scores = []
     for group, own in zip(cells.split(step), weights.split(step), strict=True):
         inputs = data.design[group] if step > 1 else data.design[int(group)][None]
         logits = batched_product(own[..., :-1].contiguous(), inputs.to(own.dtype).mT).add_(own[..., -1:])
         truth = data.labels.expand(len(group), 1, -1)
-        true_logits = logits.gather(1, truth)
-        margins = true_logits - logits.scatter_(1, truth, -torch.inf).amax(1, keepdim=True)
-        log_likelihood = torch.nn.functional.logsigmoid(margins).clamp_min(-10)
-        # A strong penalty shrinks every margin, which alone must not count against it.
-        typical = margins.abs().mean(2, keepdim=True).clamp(1e-12, 1)
-        scores.append(
-            ((margins * (_MARGIN_SHARPNESS / typical)).sigmoid() + _LOG_LOSS_WEIGHT / rows**0.5 * log_likelihood).mean(
-                (1, 2)
-            )
-        )
-    return torch.cat(scores).double()
+        yield logits.gather(1, truth)[:, 0] - logits.scatter_(1, truth, -torch.inf).amax(1)

@@ -44,6 +44,9 @@ class SoftmaxProblem(PerCell):
     def penalised(self, l2: Tensor) -> "SoftmaxProblem":
         return replace(self, l2=l2.to(self.l2.dtype))
 
+    def on_rows(self, rows: slice) -> "SoftmaxProblem":
+        return replace(self, data=self.data.part(rows))
+
     def prior(self) -> Tensor:
         """The point that ignores the features."""
         point = self.basis.new_zeros(len(self.cells), self.data.classes, self.basis.shape[2] + 1)

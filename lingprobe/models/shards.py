@@ -1,0 +1,54 @@
+"""A slot-stack model's own validation sequences, as annotated rows."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+from lingprobe.corpus.annotator import Annotator
+from lingprobe.corpus.sentence import Sentence
+from lingprobe.errors import InputError
+from lingprobe.models.byte_tokenizer import ByteTokenizer
+from lingprobe.models.encoding import EncodedText, Frame, Tokens, places_in
+from lingprobe.models.model_file import require_names, running
+from lingprobe.models.slot_stack import SlotStack
+
+_SHORTEST_TEXT = 20
+_TRIES_PER_SEQUENCE = 20
+
+
+class Shards(NamedTuple):
+    text: EncodedText
+    row_counts: list[int]  # of each sequence
+    repeated: int  # sequences that came before, as when the loader starts over
+
+
+def read_shards(stack: SlotStack, tokenizer: ByteTokenizer, count: int, annotator: Annotator, pool: str) -> Shards:
+    decoded = ((ids, *tokenizer.decode(ids)) for ids in islice(_sequences(stack), count * _TRIES_PER_SEQUENCE))
+    usable = list(islice((item for item in decoded if len(item[1].strip()) >= _SHORTEST_TEXT), count))
+    if len(usable) < count:
+        raise InputError(f"{stack.path}: only {len(usable)} of ShardLoader's sequences spell enough text to annotate")
+    encoded, row_counts, first_sentence = EncodedText(), [], 0
+    for (ids, text, offsets), sentences in zip(usable, annotator.annotate([item[1] for item in usable]), strict=True):
+        words, places = [], []
+        for number, (start, sentence) in enumerate(sentences, first_sentence):
+            words += [replace(word, start=start + word.start, end=start + word.end) for word in sentence.words]
+            places += places_in(sentence, number)
+        before, first_sentence = len(encoded.sources), first_sentence + len(sentences)
+        encoded.add(Sentence(text, words), places, Tokens(ids, offsets), Frame([], [], len(ids), causal=True), pool)
+        row_counts.append(len(encoded.sources) - before)
+    return Shards(encoded, row_counts, count - len({tuple(item[0]) for item in usable}))
+
+
+def _sequences(stack: SlotStack) -> Iterator[list[int]]:
+    file = stack.file
+    require_names(stack.path, file, "the file", ("ShardLoader", "DATA_DIR", "MICRO_BATCH"))
+    require_names(stack.path, file.ShardLoader, "ShardLoader", ("reset", "next_batch"))
+    # A loader that can insert tokens for training must leave the text as it is.
+    options = {"insert_p": 0.0} if "insert_p" in inspect.signature(file.ShardLoader).parameters else {}
+    with running(stack.path, f"reading the val shards in {file.DATA_DIR}"):
+        loader = file.ShardLoader(file.DATA_DIR, "val", file.MICRO_BATCH, file.SEQ_LEN, **options)
+        loader.reset()
+        while len(token_ids := loader.next_batch(stack.device)[0]):
+            yield from token_ids.tolist()

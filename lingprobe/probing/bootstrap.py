@@ -1,0 +1,83 @@
+"""Scores on the test sentences, and on resamples of them.
+
+Every score is a function of sums over sentences, so all resamples of all cells come from one matrix product.
+A study uses the same resamples throughout, which makes any difference between two scores a paired one.
+Scores come as *draws*, [1 + resamples, cells], whose first row is the test set as it is.
+"""
+
+import torch
+from torch import Tensor
+
+from lingprobe.solvers.metrics import spearman_influence
+
+ERROR_RATE = 0.05
+
+
+class Bootstrap:
+    """Rows are described by `sentences`, [rows], which count from 0 within the test text."""
+
+    def __init__(self, sentences: int, resamples: int, seed: int) -> None:
+        drawn = torch.randint(sentences, (sentences, resamples), generator=torch.Generator().manual_seed(seed))
+        self._counts = torch.zeros(sentences, 1 + resamples, dtype=torch.float64)
+        self._counts[:, 0] = 1
+        self._counts[:, 1:].scatter_add_(0, drawn, self._counts[:, :1].expand_as(drawn).clone())
+
+    def sums(self, values: Tensor, sentences: Tensor) -> Tensor:
+        """The draws of the sum of `values`, [rows, cells]."""
+        present, slots = sentences.unique(return_inverse=True)
+        by_sentence = torch.zeros(len(present), values.shape[1], dtype=torch.float64)
+        by_sentence.index_add_(0, slots, values.to(by_sentence))
+        return self._counts[present].T @ by_sentence
+
+    def mean(self, values: Tensor, sentences: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The sum of `values` over that of `weights`, [rows, 1 or cells], which default to 1."""
+        return self.sums(values, sentences) / self.sums(_ones(values) if weights is None else weights, sentences)
+
+    def balanced_mean(self, values: Tensor, sentences: Tensor, groups: Tensor) -> Tensor:
+        """The mean of each group's mean, over the groups that a resample has."""
+        total = torch.zeros(self._counts.shape[1], values.shape[1], dtype=torch.float64)
+        present, counted = torch.zeros_like(total[:, :1]), torch.cat([values, _ones(values)], dim=1)
+        for rows in groups.argsort(stable=True).split(groups.unique(return_counts=True)[1].tolist()):
+            sums = self.sums(counted[rows], sentences[rows])
+            total.addcdiv_(sums[:, :-1], sums[:, -1:].clamp_min(1))
+            present += sums[:, -1:] > 0
+        return total / present
+
+    def r2(self, predicted: Tensor, truth: Tensor, sentences: Tensor) -> Tensor:
+        """`predicted` is [rows, cells] and `truth` [rows, 1]. A constant truth has no R²."""
+        moments = self.mean(torch.cat([truth, truth.square()], dim=1), sentences)
+        variance = moments[:, 1:] - moments[:, :1].square()
+        return torch.where(variance > 0, 1 - self.mean((predicted - truth).square_(), sentences) / variance, torch.nan)
+
+    def spearman(self, predicted: Tensor, truth: Tensor, sentences: Tensor) -> Tensor:
+        """Ranking every resample afresh would take longer than the probes. Each is taken to first order instead."""
+        correlation, influence = spearman_influence(predicted.T, truth.T)
+        shifts = self.sums(influence.T, sentences)
+        return (correlation + (shifts - shifts[:1])).clamp_(-1, 1)
+
+
+def _ones(values: Tensor) -> Tensor:
+    return values.new_ones(len(values), 1)
+
+
+def interval(draws: Tensor) -> tuple[Tensor, Tensor]:
+    """The middle 95% of each cell's resamples; NaN where there are none."""
+    if len(draws) == 1:
+        return draws[0] * torch.nan, draws[0] * torch.nan
+    low, high = draws[1:].T.contiguous().nanquantile(draws.new_tensor([ERROR_RATE / 2, 1 - ERROR_RATE / 2]), dim=1)
+    return low, high
+
+
+def corrected_p_values(leads: Tensor) -> Tensor:
+    """For each cell, against the hypothesis that its lead is not above 0, corrected for the number of cells.
+
+    Westfall and Young's method: a cell's standardised lead is compared with the largest that chance gives any cell.
+    """
+    noise = (leads[1:] - leads[0]).nan_to_num(0.0)
+    if not len(noise):
+        return leads[0] * torch.nan
+    spread = noise.square().mean(0).sqrt()
+    # A lead that no resample changes, as with one test sentence, is no evidence.
+    scale = torch.where(spread > 1e-12, 1 / spread, 0.0)
+    largest = (noise * scale).amax(1, keepdim=True).clamp_min(0)
+    return (1 + (~(largest < leads[0] * scale)).sum(0).double()) / len(leads)

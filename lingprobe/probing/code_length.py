@@ -1,0 +1,65 @@
+"""Voita and Titov's online code: the bits that it takes to send the training labels to someone who has the features.
+
+Both sides fit a probe to the labels sent so far, and use it to encode the next block.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from lingprobe.probing.scores import Outcome, Score
+from lingprobe.probing.tasks import Examples, Task
+from lingprobe.probing.workbench import Fitted, Grid, Workbench
+from lingprobe.solvers.settings import Settings
+
+_BLOCK_ENDS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1.0)
+
+
+def code_length_scores(bench: Workbench, grids: Sequence[Grid], intact: Sequence[Fitted]) -> Iterator[Score]:
+    for task, probes, outcome in intact:
+        if not (isinstance(task, Task) and task.classes):
+            continue
+        places = torch.randperm(int(task.train.sentences.max()) + 1, generator=bench.random())
+        shuffled = replace(task, train=task.train.take(places[task.train.sentences].argsort(stable=True)))
+        with bench.fitting(f"coding {task.name}", grids, len(_BLOCK_ENDS) - 1) as settings:
+            parts = zip(grids, probes, settings, strict=True)
+            coded = [online_code(shuffled, grid.values, own.l2, setting) for grid, own, setting in parts]
+        bits, converged = (torch.cat(column).cpu() for column in zip(*coded, strict=True))
+        uniform = len(task.train.rows) * math.log2(len(task.classes))
+        draws = {"code_length": bits[None], "compression": uniform / bits[None]}
+        yield from Outcome(outcome.cells, draws, {"converged": converged}).scores(task.name, "online-code")
+
+
+def online_code(task: Task, values: Tensor, penalties: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+    """Each cell's bits for the training rows in their order, and whether all its fits converged."""
+    count, classes = len(task.train.rows), len(task.classes)
+    ends = [max(round(share * count), 1) for share in _BLOCK_ENDS]
+    bits = torch.full_like(penalties, ends[0] * math.log2(classes))
+    converged = torch.ones_like(penalties, dtype=torch.bool)
+    for start, stop in pairwise(ends):
+        sent, block = task.train.take(torch.arange(start)), task.train.take(torch.arange(start, stop))
+        # Scaled so that every fit has the prior on its weights that the full fit has.
+        chances, finished = _chances(task, sent, block, values, penalties * count / start, settings)
+        # Laplace's rule, so that a class not yet seen can still be sent.
+        bits -= ((start * chances.double() + 1) / (start + classes)).log2().sum(0)
+        converged &= finished
+    return bits, converged
+
+
+def _chances(
+    task: Task, sent: Examples, block: Examples, values: Tensor, penalties: Tensor, settings: Settings
+) -> tuple[Tensor, Tensor | bool]:
+    """What a probe of the rows sent gives to each label of the block, [rows, cells], and whether it converged."""
+    seen, labels = sent.targets.unique(return_inverse=True)
+    known = torch.isin(block.targets, seen)[:, None].to(values.device)
+    if len(seen) < 2 or not len(known):
+        settings.advance(values.shape[1])
+        return known, True
+    so_far = replace(task, classes=[task.classes[number] for number in seen], train=replace(sent, targets=labels))
+    probes = so_far.fit(values, settings, penalties)
+    truth = torch.searchsorted(seen, block.targets).clamp_max(len(seen) - 1).to(values.device)
+    return probes.probabilities(block.features(values), truth) * known, probes.converged

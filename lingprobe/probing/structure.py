@@ -1,0 +1,133 @@
+"""The structure task: how much of each sentence's tree lies in the distances between its words' vectors."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lingprobe.models.encoding import RowSource
+from lingprobe.probing.bootstrap import Bootstrap
+from lingprobe.probing.tasks import require_enough_rows
+from lingprobe.probing.trees import Parses, gather_parses, spanning_trees
+from lingprobe.solvers.metrics import spearman
+from lingprobe.solvers.per_cell import CellRecord
+from lingprobe.solvers.settings import Settings
+from lingprobe.solvers.structural import DEPTH, DISTANCE, fit_maps, hold_out_trees, project, squared_distances
+from lingprobe_kernels.memory import piece_size
+
+_SPEARMAN_LENGTHS = range(5, 51)
+
+# From the rows of some sentences, [sentences, words]: distances [cells, sentences, words, words] and depths.
+Geometry = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class TreeProbes(CellRecord):
+    distance: Tensor  # [cells, rank, width], as is the next
+    depth: Tensor
+    converged: Tensor
+    validation: Tensor  # UUAS on held-out training sentences
+
+    @property
+    def l2(self) -> Tensor:
+        """None: they stop early instead."""
+        return self.validation * torch.nan
+
+    def geometry(self, values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        points = project(values, rows, torch.cat([self.distance, self.depth], dim=1))
+        for_distance, for_depth = points.chunk(2, dim=3)
+        # Measured from the first word, so that a large mean cannot swamp the differences.
+        return squared_distances(for_distance - for_distance[:, :, :1]), for_depth.square().sum(3)
+
+
+def chain(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The tree in which each word hangs from the one before."""
+    places = torch.arange(rows.shape[1]).float().expand(1, len(rows), -1)
+    return (places[..., None] - places[..., None, :]).abs(), places
+
+
+@dataclass(frozen=True)
+class TreeTask:
+    kept: list[Parses]
+    held: list[Parses]  # training sentences that tell the fit when to stop
+    test: list[Parses]
+    name: str = "structure"
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return _words(self.kept + self.held), _words(self.test)
+
+    def fit(self, values: Tensor, settings: Settings) -> TreeProbes:
+        kept, held = ([parses.trees.to(values.device) for parses in part] for part in (self.kept, self.held))
+        distance, depth = fit_maps(values, kept, held, (DISTANCE, DEPTH), settings)
+        converged = distance.converged & depth.converged
+        probes = TreeProbes(distance.weights, depth.weights, converged, converged.double())
+        probes.validation.copy_(self.held_out_uuas(partial(probes.geometry, values), values.shape[1]))
+        return probes
+
+    def evaluate(self, probes: TreeProbes, values: Tensor, bootstrap: Bootstrap) -> dict[str, Tensor]:
+        return self.measure(partial(probes.geometry, values), bootstrap, values.shape[1])
+
+    def measure(self, geometry: Geometry, bootstrap: Bootstrap, cells: int = 1) -> dict[str, Tensor]:
+        """The draws of each metric, the main one first."""
+        parts = [_sentence_scores(parses, *geometry(parses.trees.rows)) for parses in _pieces(self.test, cells)]
+        found, edges, rooted, distance_order, depth_order = (torch.cat(column) for column in zip(*parts, strict=True))
+        sentences = torch.cat([parses.sentences for parses in self.test])
+        has_root = torch.cat([(parses.scored & (parses.trees.depths == 0)).any(1) for parses in self.test])
+        lengths = torch.cat([torch.full_like(parses.sentences, parses.scored.shape[1]) for parses in self.test])
+        usual = (lengths >= _SPEARMAN_LENGTHS.start) & (lengths < _SPEARMAN_LENGTHS.stop)
+        return {
+            "uuas": bootstrap.mean(found, sentences, edges),
+            "distance_spearman": bootstrap.balanced_mean(distance_order[usual], sentences[usual], lengths[usual]),
+            "root_accuracy": bootstrap.mean(rooted[has_root], sentences[has_root]),
+            "norm_spearman": bootstrap.balanced_mean(depth_order[usual], sentences[usual], lengths[usual]),
+        }
+
+    def held_out_uuas(self, geometry: Geometry, cells: int = 1) -> Tensor:
+        parts = [_edges(parses, geometry(parses.trees.rows)[0]) for parses in _pieces(self.held, cells)]
+        found, edges = (torch.cat(column).sum(0).double() for column in zip(*parts, strict=True))
+        return found / edges
+
+    def chance(self, bootstrap: Bootstrap) -> Tensor:
+        return self.measure(chain, bootstrap)["uuas"]
+
+
+def build_tree_task(train: Sequence[RowSource], test: Sequence[RowSource], seed: int) -> TreeTask:
+    trained, tested = gather_parses(train), gather_parses(test)
+    require_enough_rows(_words(trained), _words(tested), sum(len(parses.sentences) for parses in trained))
+    kept, held = (
+        [parses.take(chosen) for parses, chosen in zip(trained, part, strict=True) if len(chosen)]
+        for part in hold_out_trees([parses.trees for parses in trained], seed)
+    )
+    return TreeTask(kept, held, tested)
+
+
+def _words(forest: list[Parses]) -> int:
+    return sum(parses.scored.numel() for parses in forest)
+
+
+def _pieces(forest: list[Parses], cells: int) -> Iterator[Parses]:
+    for parses in forest:
+        count, length = parses.scored.shape
+        step = max(piece_size(parses.scored.device) // (cells * length * length), 1)
+        yield from map(parses.take, torch.arange(count).split(step))
+
+
+def _edges(parses: Parses, distances: Tensor) -> tuple[Tensor, Tensor]:
+    """How many gold edges each cell's spanning tree has, [sentences, cells], and how many there are, [sentences, 1]."""
+    scored = parses.scored.to(distances.device)
+    gold = (parses.trees.distances == 1).to(distances.device) & scored[:, :, None] & scored[:, None]
+    parents = spanning_trees(distances, scored, scored.int().argmax(1).expand(len(distances), -1))
+    found = gold[None].take_along_dim(parents[..., None], dim=3).sum((2, 3))
+    return found.T.cpu(), gold.sum((1, 2))[:, None].cpu() // 2
+
+
+def _sentence_scores(parses: Parses, distances: Tensor, depths: Tensor) -> tuple[Tensor, ...]:
+    """`_edges`, then whether the root is right and the two rank correlations, each [sentences, cells]."""
+    trees, scored = parses.trees.to(distances.device), parses.scored.to(distances.device)
+    roots = depths.masked_fill(~scored, torch.inf).argmin(2, keepdim=True)
+    rooted = trees.depths[None].take_along_dim(roots, dim=2)[..., 0] == 0
+    scores = rooted, spearman(distances, trees.distances).mean(2), spearman(depths, trees.depths)
+    return *_edges(parses, distances), *(score.T.cpu() for score in scores)
