@@ -8,7 +8,9 @@ import torch
 from test_solvers import assert_ridge_optimal, assert_softmax_optimal
 from tiny_models import sample_sentences
 
-from lingprobe import RidgeProbe, SoftmaxProbe, probe
+from bench import original_script
+from lingprobe import RidgeProbe, SoftmaxProbe, defaults, probe
+from lingprobe.corpus.conllu import read_conllu
 from lingprobe.models.capture import capture
 from lingprobe.models.encoding import encode
 from lingprobe.models.language_model import open_model
@@ -69,3 +71,28 @@ def test_gpt2_on_ewt_reproduces_the_independent_scores(hub, shared):
     for cell in expected["cells"]:
         for task, metric in (("pos", "accuracy"), ("depth", "r2")):
             assert values[metric, cell["layer"], cell["head"] or 0] == pytest.approx(cell[task], abs=0.003)
+
+
+@pytest.mark.parametrize("name", [GPT2, "google-bert/bert-base-multilingual-cased"])
+@pytest.mark.parametrize("part", ["dev", "test"])
+def test_chinese_aligns_with_no_word_lost(hub, shared, name, part):
+    sentences = read_conllu(shared / f"data/ud/zh_gsdsimp-ud-{part}.conllu")
+    model, words = open_model(hub(name), "cpu"), [word for sentence in sentences for word in sentence.words]
+    text = encode(sentences, model.tokenizer, model.anatomy, "mean")
+    assert ([source.word for source in text.sources], text.words_without_tokens) == (words, 0)
+    for token_ids, rows, spans in text.windows:
+        for row, span in zip(rows, spans, strict=True):
+            spelled = model.tokenizer.decode(token_ids[span.start : span.stop]).replace(" ", "").removeprefix("##")
+            assert words[row].form.replace(" ", "") in spelled or "[UNK]" in spelled
+
+
+def test_the_original_script_sees_the_same_rows_and_scores(hub, shared, english_spacy, tmp_path, monkeypatch):
+    hub(GPT2)
+    environment, checkpoint = original_script.prepare_example(tmp_path, steps=10)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    script = shared / "originals/ling_probe.py"
+    rows, scores = original_script.run_original(script, checkpoint, defaults.SEQUENCES, "--ablate", "2,1")
+    assert rows.equals(original_script.own_rows(checkpoint, defaults.SEQUENCES))
+    own = original_script.own_scores(checkpoint, original_script.scripts_penalty(rows), "--ablate", "2,1")
+    assert (own - scores).abs().max(axis=None) < 0.02
