@@ -8,6 +8,8 @@ from cProfile import Profile
 from functools import partial
 from pathlib import Path
 from pstats import Stats
+from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -15,7 +17,11 @@ from bench import original_script
 from bench.structural_baseline import adam_loop
 from bench.timing import machine, shared_folder, timed
 from lingprobe import defaults, probe
+from lingprobe.corpus.conllu import SAMPLE_CORPUS, read_conllu
+from lingprobe.models.batches import Batch
 from lingprobe.models.capture import capture
+from lingprobe.models.encoding import encode
+from lingprobe.models.interventions import Head, replacing, run_variants
 from lingprobe.models.language_model import open_model
 from lingprobe.models.loading import resolve_device
 from lingprobe.probing.bootstrap import Bootstrap
@@ -54,11 +60,13 @@ def structure() -> None:
     def distance_alone(weights: torch.Tensor) -> TreeProbes:
         return TreeProbes(weights, weights, torch.ones(1), torch.ones(1))
 
+    def ours() -> TreeProbes:
+        return distance_alone(fit_maps(train, kept, held, [DISTANCE], Settings())[0].weights)
+
+    in_fp32 = patch("lingprobe.solvers.structural._quickest_dtype", lambda device: torch.float32)
     methods: dict[str, tuple[Callable[[], TreeProbes], int]] = {
-        "lingprobe, distance": (
-            lambda: distance_alone(fit_maps(train, kept, held, [DISTANCE], Settings())[0].weights),
-            3,
-        ),
+        "lingprobe, distance": (ours, 3),
+        "lingprobe, distance, without bf16": (in_fp32(ours), 1),
         "Adam loop, distance": (lambda: distance_alone(adam_loop(task, train[:, 0])[None]), 1),
         "lingprobe, distance and depth": (partial(task.fit, train, Settings()), 1),
     }
@@ -88,7 +96,26 @@ def intervals() -> None:
         print(f"| {resamples} | {seconds:.1f} | {spent:.2f} |")
 
 
-CASES = {"original": original, "structure": structure, "intervals": intervals}
+def sweep() -> None:
+    """Each of GPT-2's 144 heads ablated in turn, with the loss, on 20 sentences of the sample."""
+    model = open_model(defaults.MODEL, with_loss=True)
+    text = encode(read_conllu(SAMPLE_CORPUS)[:20], model.tokenizer, model.anatomy, defaults.POOL)
+
+    def zeroing(head: Head, batch: Batch) -> Any:
+        return replacing(model.anatomy, head, torch.zeros(()))
+
+    def losses(reuse: bool) -> torch.Tensor:
+        found = []
+        for layer in range(1, 13):
+            edits = [partial(zeroing, Head(layer, head)) for head in range(1, 13)]
+            found.append(run_variants(model, text, edits, layer if reuse else 1, [12], model.loss, lambda rows: None))
+        return torch.cat([variants.losses for variants in found])
+
+    (quick, reused), (slow, whole) = (timed(partial(losses, reuse)) for reuse in (True, False))
+    print(f"{len(text.sources)} words: {quick:.0f} s, against {slow:.0f} s; same losses: {torch.equal(reused, whole)}")
+
+
+CASES = {"original": original, "structure": structure, "intervals": intervals, "sweep": sweep}
 
 
 def main() -> None:

@@ -33,6 +33,8 @@ def read(tmp_path_factory):
         ("a.tsv", "# exported, by hand\n\n" + TSV.replace("\n", " \t\n\t\n").replace("good\t", " good \t ")),
         ("a.tsv", "stars\treview\n" + TSV),
         ("a.tsv", "id\tsentence\tlabel\n" + "".join(f"7\t{text}\t{label}\n" for label, text in EXPECTED)),
+        ("a.tsv", TSV.replace("\t", "\t\t")),
+        ("a.tsv", '"good"\t"""Fine"", she said"\n"very bad"\t"No; never"\n"good"\t"Yes"\n'),
         ("a.CSV", CSV),
         ("a.csv", '\ufeff"label","text"\r\n' + CSV.replace("\n", ",\r\n,,\r\n")),
         ("a.csv", 'good;"""Fine"", she said"\nvery bad;"No; never"\ngood;Yes\n'),
@@ -56,6 +58,7 @@ def test_values_that_look_like_something_else(read):
         ("a.csv", 'a,"two\nlines"\nb,one, two\n', ":3: expected 2 columns, found 3; quote"),
         ("a.csv", CSV + 'bad,"open\ngood,x\n', ":4: not valid CSV"),
         ("a.tsv", "label\ttext\n", " holds no labelled texts"),
+        ("a.tsv", "".join(f"Text {n}\t{n % 2}\n" for n in range(5)), " seems to have the text first"),
         ("a.csv", "", " holds no labelled texts"),
     ],
 )

@@ -123,7 +123,11 @@ ShardLoader.__init__ = init""",
     "fixed length": "\ndef probe_positions(x):\n    return torch.arange(SEQ_LEN)",
     "its own loss": """
 logits = DeltaLM.forward
-DeltaLM.forward = lambda self, x, y: (None, functional.cross_entropy(logits(self, x).flatten(0, 1), y.flatten()))""",
+def forward(self, x, y=None):
+    if y is None:
+        return logits(self, x)[:, -1:], None
+    return None, functional.cross_entropy(logits(self, x).flatten(0, 1), y.flatten(), ignore_index=-1)
+DeltaLM.forward = forward""",
     "a script's habits": "\nimport neighbour\nargparse.ArgumentParser().parse_args()",
 }
 

@@ -9,6 +9,7 @@ from scipy.sparse.csgraph import minimum_spanning_tree, shortest_path
 from scipy.stats import spearmanr
 from torch.testing import assert_close
 
+from lingprobe import InputError
 from lingprobe.corpus.sentence import ROOT, Word
 from lingprobe.models.encoding import RowSource
 from lingprobe.probing.bootstrap import Bootstrap
@@ -124,3 +125,15 @@ def test_planted_trees_are_found_in_their_cell_alone():
     assert not task.fit(values[:split], Settings(max_iter=2)).converged[1]
     alone = task.fit(values[:split, 1:2], Settings())
     assert alone.validation.item() == pytest.approx(probes.validation[1].item(), abs=0.01)
+
+
+def test_sentences_too_short_for_a_rank_correlation_and_activations_that_are_not_numbers():
+    words = [Word("", 0, 0, "X", 0, ROOT), Word("", 0, 0, "X", 1, 0)]
+    sources = [RowSource(word, "", i, number, words) for number in range(10) for i, word in enumerate(words)]
+    task, values = build_tree_task(sources, sources, 0), torch.rand(20, 1, 3)
+    probes = task.fit(values, Settings())
+    scores = task.evaluate(probes, values, Bootstrap(10, 100, 0))
+    assert (scores["uuas"].eq(1).all(), scores["distance_spearman"].isnan().all()) == (True, True)
+    values[7] = torch.nan
+    with pytest.raises(InputError, match="NaN"):
+        task.evaluate(probes, values, Bootstrap(10, 0, 0))

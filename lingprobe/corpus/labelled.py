@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from lingprobe.errors import InputError
 _LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "sentiment", "tag", "topic")
 _TEXT_HEADINGS = ("text", "sentence", "content", "review", "headline", "document", "comment", "tweet")
 _CSV_DELIMITERS = ",;\t"
+_QUOTED_CELLS = re.compile(r'"[^\t]*"(\t"[^\t]*")+')
 
 
 class LabelledText(NamedTuple):
@@ -25,9 +27,12 @@ class _Record(NamedTuple):
 
 
 def read_labelled(path: str | Path) -> list[LabelledText]:
-    """A file named *.csv follows CSV's quoting. In any other, quotes are plain characters."""
-    content, is_csv = read_text(path), Path(path).suffix.lower() == ".csv"
-    records = list(_meaningful(_csv_records(path, content) if is_csv else _tab_records(content)))
+    """A *.csv follows CSV's quoting. In any other file, quotes are plain characters, unless every cell has them."""
+    content = read_text(path)
+    is_csv = Path(path).suffix.lower() == ".csv" or all(map(_QUOTED_CELLS.fullmatch, content.strip().split("\n")))
+    records = _without_empty_columns(
+        list(_meaningful(_csv_records(path, content) if is_csv else _tab_records(content)))
+    )
     columns = _named_columns(records)
     body = records[1:] if columns else records
     if not body:
@@ -48,6 +53,10 @@ def read_labelled(path: str | Path) -> list[LabelledText]:
             layout = "label,text" if is_csv else "label<TAB>text"
             raise InputError(f"{path}:{line}: expected {layout}, but the {'text' if label else 'label'} is missing")
         texts.append(LabelledText(label, text))
+    if not columns and len({own.label for own in texts}) > 2 * len({own.text for own in texts}):
+        raise InputError(
+            f"{path} seems to have the text first; put the label first, or head the columns text and label"
+        )
     return texts
 
 
@@ -77,6 +86,11 @@ def _meaningful(records: Iterator[_Record]) -> Iterator[_Record]:
             cells.pop()
         if cells and not (cells[0].startswith("# ") or (len(cells) == 1 and cells[0].startswith("#"))):
             yield record
+
+
+def _without_empty_columns(records: list[_Record]) -> list[_Record]:
+    used = sorted({column for record in records for column, cell in enumerate(record.cells) if cell.strip()})
+    return [_Record(line, [cells[column] for column in used if column < len(cells)]) for line, cells in records]
 
 
 def _named_columns(records: list[_Record]) -> tuple[int, int] | None:

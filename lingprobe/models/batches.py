@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lingprobe.models.encoding import Window
 
-IGNORED = -100  # cross_entropy's own mark for a position with no target
+_IGNORED = -100  # cross_entropy's own mark for a position with no target
 # A CPU is fastest while a batch's activations stay in cache; a GPU needs more to be kept busy.
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 
@@ -38,8 +38,8 @@ class Batch:
 
     def next_tokens(self) -> Tensor:
         """What a language model should predict at each position."""
-        following = self.token_ids.masked_fill(self.mask == 0, IGNORED)[:, 1:]
-        return torch.nn.functional.pad(following, (0, 1), value=IGNORED)
+        following = self.token_ids.masked_fill(self.mask == 0, _IGNORED)[:, 1:]
+        return torch.nn.functional.pad(following, (0, 1), value=_IGNORED)
 
 
 def batches(

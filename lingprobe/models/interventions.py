@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lingprobe.models.anatomy import Anatomy
 from lingprobe.models.batches import Batch, batches
@@ -116,12 +116,14 @@ def _reusing_layers_below(anatomy: Anatomy, layer: int) -> Iterator[None]:
 
 @contextmanager
 def _remembering(module: nn.Module) -> Iterator[None]:
-    compute, outputs = module.forward, list[Any]()
+    compute, outputs = module.forward, dict[object, Any]()
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        if not outputs:
-            outputs.append(compute(*args, **kwargs))
-        return tree_map_only(Tensor, Tensor.clone, outputs[0])  # the caller may change it in place
+        # A model that gives its own loss reads the batch a second time, less its last token.
+        shapes = tuple(leaf.shape for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+        if shapes not in outputs:
+            outputs[shapes] = compute(*args, **kwargs)
+        return tree_map_only(Tensor, Tensor.clone, outputs[shapes])  # the caller may change it in place
 
     overridden = "forward" in vars(module)
     vars(module)["forward"] = forward

@@ -47,8 +47,9 @@ def _sequences(stack: SlotStack) -> Iterator[list[int]]:
     require_names(stack.path, file.ShardLoader, "ShardLoader", ("reset", "next_batch"))
     # A loader that can insert tokens for training must leave the text as it is.
     options = {"insert_p": 0.0} if "insert_p" in inspect.signature(file.ShardLoader).parameters else {}
+    device = str(stack.device) if isinstance(getattr(file, "device", None), str) else stack.device
     with running(stack.path, f"reading the val shards in {file.DATA_DIR}"):
         loader = file.ShardLoader(file.DATA_DIR, "val", file.MICRO_BATCH, file.SEQ_LEN, **options)
         loader.reset()
-        while len(token_ids := loader.next_batch(stack.device)[0]):
+        while len(token_ids := loader.next_batch(device)[0]):
             yield from token_ids.tolist()

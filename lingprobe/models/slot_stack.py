@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from lingprobe.errors import InputError
 from lingprobe.models.anatomy import Anatomy
-from lingprobe.models.batches import IGNORED, Batch
+from lingprobe.models.batches import Batch
 from lingprobe.models.model_file import require_names, running
 from lingprobe.models.next_token_loss import NextTokenLoss, summed_cross_entropy
 
@@ -89,35 +89,34 @@ class SlotStack(nn.Module):
         """From `model(x)` if that gives logits, else from `model(x, y)` if that gives a mean loss."""
         tokens = self._trial_tokens()
         with suppress(InputError):
-            logits = self._call(tokens, None, 3)
-            if logits is not None and logits.shape[2] >= anatomy.vocabulary:
+            logits = self._call(3, self._padded(tokens))
+            if logits is not None and logits.shape[1] >= self._length and logits.shape[2] >= anatomy.vocabulary:
                 return NextTokenLoss(self._losses_from_logits)
         with suppress(InputError):
-            if self._call(tokens, functional.pad(tokens[:, 1:], (0, 1), value=IGNORED), 0) is not None:
+            # Its loss would count any padding.
+            if not self._shortest_input and self._call(0, self._padded(tokens), tokens) is not None:
                 return NextTokenLoss(self._own_loss, batch_tokens=1)
         return None
 
     def _losses_from_logits(self, batch: Batch) -> Tensor:
         self(batch.token_ids)
-        logits: Any = self._call(batch.token_ids, None, 3)
+        logits: Any = self._call(3, self._padded(batch.token_ids))
         return summed_cross_entropy(logits[:, : self._length], batch)
 
     def _own_loss(self, batch: Batch) -> Tensor:
         self(batch.token_ids)
-        targets = batch.next_tokens()
-        mean: Any = self._call(batch.token_ids, targets, 0)
-        return (targets != IGNORED).sum(1) * mean.double()
+        mean: Any = self._call(0, self._padded(batch.token_ids[:, :-1]), batch.token_ids[:, 1:])
+        return self._length * mean.double()[None]
 
-    def _call(self, token_ids: Tensor, targets: Tensor | None, axes: int) -> Tensor | None:
+    def _call(self, axes: int, *inputs: Tensor) -> Tensor | None:
         """The first of the model's outputs that has so many axes."""
-        inputs = [self._padded(token_ids, 0)] + ([] if targets is None else [self._padded(targets, IGNORED)])
         with running(self.path, "DeltaLM.forward"), self.file.amp_ctx():
             result = self.model(*inputs)
         outputs = result if isinstance(result, tuple | list) else [result]
         return next((output for output in outputs if isinstance(output, Tensor) and output.ndim == axes), None)
 
     def _run(self, token_ids: Tensor) -> list[Tensor]:
-        inputs, count = self._padded(token_ids, 0), len(self._slots) + 1
+        inputs, count = self._padded(token_ids), len(self._slots) + 1
         with running(self.path, "run(x, keep_slots=True)"), self.file.amp_ctx():
             _, slots = self.model.run(inputs, keep_slots=True)
             shapes = [tuple(slot.shape) for slot in slots]
@@ -128,9 +127,9 @@ class SlotStack(nn.Module):
             )
         return [slot[:, : self._length] for slot in slots]
 
-    def _padded(self, token_ids: Tensor, value: int) -> Tensor:
+    def _padded(self, token_ids: Tensor) -> Tensor:
         self._length = token_ids.shape[1]
-        return functional.pad(token_ids, (0, max(self._shortest_input - self._length, 0)), value=value)
+        return functional.pad(token_ids, (0, max(self._shortest_input - self._length, 0)))
 
     def _tapped(self, attend: Callable[..., Any], tap: nn.Module, *args: Any, **kwargs: Any) -> Any:
         output = attend(*args, **kwargs)

@@ -1,6 +1,6 @@
 """What the model loses without a head: for some heads together, or for each in turn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
@@ -51,18 +51,22 @@ class _Ablations:
 
     def one_by_one(self, intact: Sequence[Fitted]) -> Iterator[Score]:
         """The deepest layer's intact probes read the test text without each head."""
-        bench, count, top = self.bench, self.model.anatomy.heads, self.bench.layers[-1]
+        bench, count = self.bench, self.model.anatomy.heads
         with bench.progress("ablating each head", len(self.test.sources) * count * len(bench.layers[1:])) as advance:
             for layer in bench.layers[1:]:
-                cells = [Cell(layer, head + 1) for head in range(count)]
-                edits = [partial(self._without, [Head(layer, head + 1)]) for head in range(count)]
-                variants = run_variants(self.model, self.test, edits, layer, [top], self.model.loss, advance)
-                for fitted in intact:
-                    probes = bench.layer_probes(fitted, [top] * count)
-                    outcome = Outcome(cells, fitted.task.evaluate(probes, variants.layers[:, :, 0], bench.bootstrap))
-                    yield from outcome.scores(fitted.task.name, SWEEP, fitted.outcome.at([Cell(top)]))
-                if self.intact_loss is not None:
-                    yield from self._mean_losses(cells, variants).scores(LOSS_TASK, SWEEP, self.intact_loss)
+                yield from self._each_of_layer(layer, intact, advance)
+
+    def _each_of_layer(self, layer: int, intact: Sequence[Fitted], advance: Callable[[int], None]) -> Iterator[Score]:
+        bench, top = self.bench, self.bench.layers[-1]
+        heads = [Head(layer, head + 1) for head in range(self.model.anatomy.heads)]
+        cells, edits = [Cell(*head) for head in heads], [partial(self._without, [head]) for head in heads]
+        variants = run_variants(self.model, self.test, edits, layer, [top], self.model.loss, advance)
+        for fitted in intact:
+            probes = bench.layer_probes(fitted, [top] * len(heads))
+            outcome = Outcome(cells, fitted.task.evaluate(probes, variants.layers[:, :, 0], bench.bootstrap))
+            yield from outcome.scores(fitted.task.name, SWEEP, fitted.outcome.at([Cell(top)]))
+        if self.intact_loss is not None:
+            yield from self._mean_losses(cells, variants).scores(LOSS_TASK, SWEEP, self.intact_loss)
 
     def _stand_ins(self) -> dict[int, Tensor]:
         """For each layer, what its heads give when ablated: [heads, head_width]."""

@@ -13,6 +13,8 @@ from lingprobe.models.encoding import RowSource
 from lingprobe.solvers.structural import Trees
 
 _UNSCORED_TAGS = ("PUNCT", "SPACE")
+# The work grows with the square of the length, and anything longer is hardly a sentence.
+_LONGEST = 256
 
 
 class Parses(NamedTuple):
@@ -33,10 +35,10 @@ def word_rows(sources: Sequence[RowSource]) -> Iterator[dict[int, int]]:
 
 
 def gather_parses(sources: Sequence[RowSource]) -> list[Parses]:
-    """Of the sentences with a whole tree and more than one word. Paths still run through words that have no row."""
+    """Of the sentences with a whole tree and 2 to 256 words. Paths still run through words that have no row."""
     by_length: defaultdict[int, list[list[int]]] = defaultdict(list)
     for rows in word_rows(sources):
-        if len(rows) > 1 and all(sources[row].word.depth is not None for row in rows.values()):
+        if 1 < len(rows) <= _LONGEST and all(sources[row].word.depth is not None for row in rows.values()):
             by_length[len(rows)].append(list(rows.values()))
     return [_parses(sources, by_length[length]) for length in sorted(by_length)]
 

@@ -38,7 +38,7 @@ def heatmap_png(rows: DataFrame, model: str) -> bytes:
     if not changes.empty:
         reach = max(changes.abs().max(axis=None), 1e-3)
         _draw(axes[-1], panels[-1], (-reach, reach), "RdBu", ".3f" * numbers)
-        axes[-1].set_title(f"without the head{f': layer {index[-1]}' * bool(probed)}", size=10)
+        axes[-1].set_title(f"layer {index[-1]} without each head" if probed else "without each head", size=10)
         figure.colorbar(axes[-1].images[0], ax=axes[-1], label=f"change in {metric}")
     axes[0].set_ylabel("layer")
     for axis in axes[bool(probed) :]:

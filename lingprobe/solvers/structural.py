@@ -57,7 +57,9 @@ def project(values: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """The `rows`, [sentences, words], of `values` under each cell's map: [cells, sentences, words, rank]."""
     inputs = values.transpose(0, 1).index_select(1, rows.flatten().to(values.device)).to(weights.dtype)
     with full_precision(values.device):
-        return batched_product(inputs, weights.mT).unflatten(1, rows.shape)
+        points = batched_product(inputs, weights.mT)
+    Features(values, rows.flatten().to(values.device)).require_finite(points[..., 0].sum())
+    return points.unflatten(1, rows.shape)
 
 
 def squared_distances(points: Tensor) -> Tensor:
@@ -134,7 +136,7 @@ Stack = tuple[Tensor, Trees]  # with its features, [cells, sentences · words, w
 def _descend(objective: Objective, kept: list[Stack], held: list[Stack], settings: Settings) -> Maps:
     """Each epoch's averaged weights are scored. A cell's rate falls when they stop improving, and at last it stops."""
     cells, _, width = kept[0][0].shape
-    rank, random = min(RANK, width), torch.Generator().manual_seed(settings.seed)
+    rank, random = min(RANK, width), torch.Generator().manual_seed(int(settings.seed))
     start = torch.randn(rank, width, generator=random) * (_START / (rank * width) ** 0.5)
     weights = start.to(kept[0][0].device).repeat(cells, 1, 1)
     momentum, memory = torch.zeros_like(weights), weights.new_zeros(cells, 1, 1)
