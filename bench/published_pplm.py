@@ -4,6 +4,7 @@ The benchmark times it, and the tests hold the fast path to it.
 """
 
 from collections.abc import Sequence
+from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,18 @@ class Head(NamedTuple):
     label: int
 
 
+class Output(NamedTuple):
+    logits: Tensor
+    hidden: Tensor
+    cache: Any
+
+
+def forward(model: Any, cache: Any, **inputs: Tensor) -> Output:
+    keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"  # by its version
+    output = model(**inputs, **{keyword: cache}, use_cache=True, output_hidden_states=True)
+    return Output(output.logits, output.hidden_states[-1], cache)
+
+
 @torch.no_grad()
 def published_sample(
     model: Any, context: list[int], bags: Sequence[list[int]], head: Head | None, settings: Settings
@@ -28,7 +41,7 @@ def published_sample(
     tokens, losses, norms = list(context), [], None
     vocabulary = model.config.vocab_size
     one_hots = [functional.one_hot(torch.tensor(bag), vocabulary).float().to(model.device) for bag in bags]
-    past = _stacked(_run(model, tokens[:-1], []).past_key_values)
+    past = _stacked(_run(model, tokens[:-1], []).cache)
     for _ in range(settings.length):
         plain = _run(model, tokens, [])
         own = []
@@ -43,7 +56,7 @@ def published_sample(
             past = [layer - step * g for layer, step, g in zip(past, steps, gradients, strict=True)]
             own.append(float(loss))
         steered = _run(model, tokens[-1:], past)
-        past = _stacked(steered.past_key_values)
+        past = _stacked(steered.cache)
         p, q = (steered.logits[0, -1] / settings.temperature).softmax(0), plain.logits[0, -1].softmax(0)
         weights, best = (p**settings.gm_scale * q ** (1 - settings.gm_scale)).topk(settings.top_k)
         tokens.append(int(best[torch.multinomial(weights, 1) if settings.sample else 0]))
@@ -52,20 +65,18 @@ def published_sample(
 
 
 def _loss(
-    model: Any, steered: Any, plain: Any, one_hots: list[Tensor], head: Head | None, settings: Settings
+    model: Any, steered: Output, plain: Output, one_hots: list[Tensor], head: Head | None, settings: Settings
 ) -> Tensor:
     log_p, log_q = steered.logits[0, -1].log_softmax(0), plain.logits[0, -1].log_softmax(0)
     p = log_p.exp()
     loss = settings.kl_scale * (p * (log_p - log_q)).sum() - sum((bag @ p).sum().log() for bag in one_hots)
     if head is None:
         return loss
-    embeddings, cache = model.get_input_embeddings(), _cache(_stacked(plain.past_key_values))
+    embeddings, cache = model.get_input_embeddings(), _cache(_stacked(plain.cache))
     expected = (p @ embeddings.weight * getattr(embeddings, "embed_scale", 1))[None, None]
-    states = [plain.hidden_states[-1][0, :-1], steered.hidden_states[-1][0].detach()]
+    states = [plain.hidden[0, :-1], steered.hidden[0].detach()]
     for _ in range(settings.horizon_length):
-        states.append(
-            model(inputs_embeds=expected, past_key_values=cache, output_hidden_states=True).hidden_states[-1][0]
-        )
+        states.append(forward(model, cache, inputs_embeds=expected).hidden[0])
     return loss - functional.linear(torch.cat(states).mean(0), head.weight, head.bias).log_softmax(0)[head.label]
 
 
@@ -78,9 +89,8 @@ def _mask(gradient: Tensor, settings: Settings) -> Tensor:
     return functional.pad(window, padding)[:, None].to(gradient)
 
 
-def _run(model: Any, tokens: list[int], past: list[Tensor]) -> Any:
-    token_ids = torch.tensor([tokens], device=model.device)
-    return model(token_ids, past_key_values=_cache(past), use_cache=True, output_hidden_states=True)
+def _run(model: Any, tokens: list[int], past: list[Tensor]) -> Output:
+    return forward(model, _cache(past), input_ids=torch.tensor([tokens], device=model.device))
 
 
 def _cache(past: list[Tensor]) -> Any:

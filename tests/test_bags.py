@@ -65,21 +65,39 @@ def test_the_tracker_agrees_with_string_matching(entries, prompt, text):
     ]
     tracker = BagTracker([[Spelling((7,), [1.0])], bag], False, 1, torch.device("cpu"))
     tracker.begin([prompt])
-    for token in text:
-        tracker.follow(torch.tensor([token]))
-    tracker.weigh(reuse=0.5)
+    for end, token in enumerate(text, start=len(prompt) + 1):
+        completed = any(tuple(prompt + text)[:end][-len(tokens) :] == tokens for tokens in entries)
+        assert tracker.follow(torch.tensor([token])).tolist() == [[False, completed]]
+    tracker.weigh()
     whole, expected = tuple(prompt + text), [0.0] * 3
     for tokens, weights in bag:
-        uses = sum(whole[:end][-len(tokens) :] == tokens for end in range(len(prompt) + 1, len(whole) + 1))
         for step, token in enumerate(tokens):
-            expected[token] += weights[step] * 0.5**uses * (step == 0 or whole[-step:] == tokens[:step])
+            expected[token] += weights[step] * (step == 0 or whole[-step:] == tokens[:step])
     found = dict(zip(tracker.bags.tokens[1].tolist(), tracker.bags.log_weights[0, 1].exp().tolist(), strict=True))
     assert [found.get(token, 0) for token in range(3)] == pytest.approx(expected, rel=1e-5)
+
+
+def test_used_entries_ease_off_and_begun_ones_come_first():
+    tracker = BagTracker([[Spelling((0,), [1.0]), Spelling((1, 2), [0.5, 1.0])]], False, 1, torch.device("cpu"))
+
+    def weights_after(token, probabilities):
+        tracker.follow(torch.tensor([token]))
+        tracker.weigh_for_variety(torch.tensor([probabilities]).log())
+        return tracker.bags.log_weights[0, 0].exp().tolist()
+
+    assert weights_after(0, [0.1, 0.1, 0.8]) == pytest.approx([0.1**0.98, 0.5, 0])
+    assert weights_after(1, [1e-4, 1e-4, 0.9]) == pytest.approx([0, 0, 1], abs=1e-6)
+    assert weights_after(3, [0.1, 0.1, 0.8]) == pytest.approx([0.1**0.98**3, 0.5 * 0.1**0.49, 0])
 
 
 def log_probability(context, tokens):
     log_p = tiny_model("gpt2")(torch.tensor([[0, *context, *tokens]])).logits[0, len(context) : -1].log_softmax(1)
     return log_p[range(len(tokens)), tokens].sum().item()
+
+
+def log_mass(spelled):
+    first, *rest = token_ids(spelled)
+    return log_probability(token_ids(PROMPT), [first]) + log_probability([*token_ids("The"), first], rest)
 
 
 def first_loss(prompt, **attributes):
@@ -88,9 +106,7 @@ def first_loss(prompt, **attributes):
 
 @pytest.mark.parametrize(("entry", "spelled"), [("a quixotic", " a quixotic"), ("海洋", "海洋")])
 def test_a_phrase_weighs_what_its_completion_does(entry, spelled):
-    first, *rest = token_ids(spelled)
-    expected = log_probability(token_ids(PROMPT), [first]) + log_probability([*token_ids("The"), first], rest)
-    assert first_loss(PROMPT, bag_of_words={entry: 3}) == pytest.approx(-expected - math.log(3), abs=1e-3)
+    assert first_loss(PROMPT, bag_of_words={entry: 3}) == pytest.approx(-log_mass(spelled) - math.log(3), abs=1e-3)
 
 
 def test_a_shared_first_piece_does_not_take_over():
@@ -109,6 +125,7 @@ def test_a_repeated_word_counts_once():
 
 def test_avoided_words_become_less_likely():
     (sample,) = tiny_steerer().generate(PROMPT, avoid=[WORDS], length=1, stepsize=0.02, gamma=1)
-    mass = sum(math.exp(log_probability(token_ids(PROMPT), token_ids(f" {word}"))) for word in WORDS)
+    forms = [form for word in WORDS for form in (f" {word}", f" {word.title()}", word.title())]
+    mass = sum(math.exp(log_mass(form)) for form in forms)
     assert_close(sample.loss[0][0], math.log1p(mass / 1e-3), rtol=0, atol=1e-4)
     assert sample.loss[0][0] > sample.loss[0][1] > sample.loss[0][2]

@@ -9,6 +9,7 @@ from tiny_steering import GREEDY, HEAD, PROMPT, WORDS, bag_ids, tiny_steerer, to
 from torch.testing import assert_close
 from transformers import DynamicCache
 
+from bench.published_pplm import forward
 from lingprobe import InputError, perturb_past
 
 OPTIONS = {"stepsize": 0.05, "window_length": 3, "decay": True, "gamma": 1.2, "horizon_length": 2}
@@ -16,7 +17,7 @@ ONE_HOT = torch.nn.functional.one_hot(torch.tensor(bag_ids(WORDS)), 600).float()
 
 
 def run(model, tokens, cache=None):
-    return model(torch.tensor([tokens]), past_key_values=cache or DynamicCache(), output_hidden_states=True)
+    return forward(model, cache or DynamicCache(), input_ids=torch.tensor([tokens]))
 
 
 def entries(cache):
@@ -30,19 +31,19 @@ def test_a_users_loop_gives_the_steerers_sample(family, loss_type):
     model, tokens, norms, losses = tiny_model(family), [0, *token_ids(PROMPT)], None, []
     classifier = torch.nn.Linear(24, 3)
     classifier.load_state_dict({"weight": HEAD.weight, "bias": HEAD.bias})
-    past = run(model, tokens[:-1]).past_key_values
+    past = run(model, tokens[:-1]).cache
     for _ in range(5):
         plain = run(model, tokens)
-        inputs = past, plain.past_key_values
+        inputs = past, plain.cache
         before = copy.deepcopy([entries(cache) for cache in inputs])
-        hidden, last = plain.hidden_states[-1][:, :-1].sum(1), torch.tensor([tokens[-1:]])
+        hidden, last = plain.hidden[:, :-1].sum(1), torch.tensor([tokens[-1:]])
         attributes = {"one_hot_bows_vectors": [ONE_HOT], "classifier": classifier, "class_label": 1}
         steered, _, norms, loss = perturb_past(
             past, model, last, inputs[1], plain.logits, hidden, norms, loss_type=loss_type, **attributes, **OPTIONS
         )
         output = run(model, tokens[-1:], steered)
         assert_close([entries(cache) for cache in inputs], before, rtol=0, atol=0)
-        past = output.past_key_values
+        past = output.cache
         tokens.append(int((0.9 * output.logits[0, -1] + 0.1 * plain.logits[0, -1]).argmax()))
         losses.append([float(value) for value in loss])
     head = (HEAD, 1) if loss_type & 2 else ()
@@ -55,7 +56,7 @@ def test_a_users_loop_gives_the_steerers_sample(family, loss_type):
 
 def test_changed_weights_are_noticed():
     model = tiny_model("gpt2")
-    past, last = run(model, [0, 5]).past_key_values, torch.tensor([[7]])
+    past, last = run(model, [0, 5]).cache, torch.tensor([[7]])
     options = {"one_hot_bows_vectors": [ONE_HOT], "loss_type": 1, "kl_scale": 0}
     first = perturb_past(past, model, last, **options)[3]
     with torch.no_grad():
@@ -78,4 +79,4 @@ def test_changed_weights_are_noticed():
 def test_missing_arguments_are_named(options, message):
     model = tiny_model("gpt2")
     with pytest.raises(InputError, match=message):
-        perturb_past(run(model, [0, 5]).past_key_values, model, torch.tensor([[7]]), kl_scale=0, **options)
+        perturb_past(run(model, [0, 5]).cache, model, torch.tensor([[7]]), kl_scale=0, **options)

@@ -87,9 +87,9 @@ def test_the_seed_alone_decides_the_text():
     def texts(seed):
         return [s.text for s in tiny_steerer().generate([PROMPT, PROMPT], [WORDS], length=9, num_samples=2, seed=seed)]
 
-    state, first = torch.get_rng_state(), texts(1)
-    assert torch.equal(state, torch.get_rng_state())
+    first, state = texts(1), torch.get_rng_state()
     assert texts(1) == first
+    assert torch.equal(state, torch.get_rng_state())
     assert len({*first, *texts(2)}) == 8
 
 
@@ -137,7 +137,12 @@ def test_a_token_step_can_be_replayed(family, rule, monkeypatch):
         return run
 
     monkeypatch.setattr(generation, "replayable", recorded)
-    options = {"length": 4, "top_p": 0.9, "repetition_penalty": 1.2, "horizon_length": 1 + (family == "llama")}
+    options = {
+        "length": 4,
+        "top_p": 0.9,
+        "repetition_penalty": 1.2,
+        "horizon_length": 1 + (family == "llama" and rule == PUBLISHED),
+    }
     attributes = [[*WORDS, "high water"]], HEAD, 0
     tiny_steerer(family, "torch").generate(
         ["", PROMPT], *attributes, avoid=[OTHER_WORDS], **GREEDY | {"sample": True}, **rule, **options

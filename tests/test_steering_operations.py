@@ -107,7 +107,7 @@ def test_a_bag_with_no_probability_left_still_pulls(backend, device):
         torch.tensor([[1]], device=device), torch.zeros(1, 1, 1, device=device), torch.ones(1, 1, device=device), False
     )
     loss, gradient = operations(backend, device).steering_loss(logits, logits.log_softmax(1), bags, 1.0)
-    assert_close((loss.tolist(), gradient.tolist()), ([500.6931], [[0.5, -1, 0.5]]), rtol=0, atol=1e-3)
+    assert_close((loss.tolist(), gradient.tolist()), ([500.6931], [[0.5, -1.0, 0.5]]), rtol=0, atol=1e-3)
 
 
 @given(

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from lingprobe.cli.machine_options import add_device_options
 from lingprobe.cli.probe import add_source_options
+from lingprobe.cli.shared_options import add_device_options
 from lingprobe.files import require_writable_file
 from lingprobe.printable import printable
 

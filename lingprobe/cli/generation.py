@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lingprobe import defaults
-from lingprobe.cli.machine_options import add_machine_options
+from lingprobe.cli.shared_options import add_machine_options
 from lingprobe.corpus.text_files import read_lines
 from lingprobe.errors import InputError
 from lingprobe.files import require_writable_file

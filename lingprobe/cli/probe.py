@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lingprobe import defaults
-from lingprobe.cli.machine_options import add_machine_options
+from lingprobe.cli.shared_options import add_machine_options, penalty
 from lingprobe.printable import printable
 
 SUMMARY = "fit linear probes on every layer and attention head"
@@ -57,7 +57,7 @@ def _add_probes(group: Any) -> None:
     add("--struct", action="store_true", help="add the structure task: distance and depth probes")
     add("--layers", nargs="+", type=_layers, metavar="K", help="such as 4,8 or 1-6 (default: all); 0 is always added")
     add("--heads", action=argparse.BooleanOptionalAction, default=True, help="probe each head too (default: yes)")
-    add("--l2", type=_penalty, default="auto", metavar="X", help="a penalty, or auto to choose per cell (default)")
+    add("--l2", type=penalty, default="auto", metavar="X", help="a penalty, or auto to choose per cell (default)")
     add(
         "--epochs",
         type=int,
@@ -105,13 +105,6 @@ def _layers(text: str) -> list[int] | None:
             raise argparse.ArgumentTypeError(f"{part!r} is not a layer such as 6, a range such as 1-6, or all")
         layers += span
     return layers
-
-
-def _penalty(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text  # "auto", or something that the solver's settings will refuse
 
 
 def _unused_folder() -> Path:

@@ -4,8 +4,7 @@ import argparse
 from typing import Any
 
 from lingprobe import defaults
-from lingprobe.cli.machine_options import add_machine_options
-from lingprobe.cli.probe import _penalty as penalty
+from lingprobe.cli.shared_options import add_machine_options, penalty
 from lingprobe.printable import printable
 
 SUMMARY = "train an attribute head, for steering, on labelled texts"

@@ -46,7 +46,6 @@ class Batch:
             calibration = attributes.calibration
             self._perturbation = PublishedRule(*parts) if calibration is None else StrengthRule(*parts, calibration)
             self._perturbation.tracker.begin([request.context for request in requests])
-            self._perturbation.prepare(None)
         self._last = torch.tensor([request.context[-1] for request in requests], device=device)
         self._seen = torch.zeros(count, decoder.vocabulary, dtype=torch.bool, device=device)
         for seen, request in zip(self._seen, requests, strict=True):
@@ -68,6 +67,7 @@ class Batch:
         plain = Plain(
             step, step.logits.log_softmax(1), self._hidden_sum, self._cache.rows(self._plain).including_newest()
         )
+        perturbation.prepare(plain)
         losses = []
         for remaining in reversed(range(iterations if window else min(iterations, 1))):
             losses.append(perturbation.iterate(steered, plain))
@@ -78,7 +78,7 @@ class Batch:
         self._hidden_sum += step.hidden
         self.finite &= step.logits.sum(1).isfinite()
         self._emit(*perturbation.fuse(steered, plain))
-        perturbation.prepare(self._last)
+        perturbation.follow(self._last)
 
     def _first_passes(self, window: WindowGradient | None) -> tuple[Step, Step]:
         """The steered and the plain step. Few rows go together, so that the weights are read once for both."""

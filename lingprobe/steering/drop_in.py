@@ -74,7 +74,6 @@ def perturb_past(
         in_its_dtype = partial(_classify, classifier, model.dtype) if loss_type & _HEAD else None
         bags = _bags(one_hot_bows_vectors, decoder) if loss_type & _BAGS else []
         perturbation = PublishedRule(decoder, cache, Attributes(bags, False, in_its_dtype, class_label or 0), settings)
-        perturbation.prepare(None)
         if grad_norms is not None:
             perturbation.norms.copy_(torch.stack([norm.reshape(-1) for norm in grad_norms]))
         zeros = cache.entries.new_zeros
@@ -85,6 +84,7 @@ def perturb_past(
             zeros(len(tokens), decoder.width) if accumulated_hidden is None else accumulated_hidden.float(),
             _own_copy(decoder, unpert_past, len(tokens), horizon_length) if loss_type & _HEAD else cache,
         )
+        perturbation.prepare(plain)
         losses, new_hidden = [], None
         for _ in range(num_iterations):
             steered = decoder.step(tokens, cache, perturbation.window)

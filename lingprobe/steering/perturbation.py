@@ -37,9 +37,13 @@ class Perturbation(ABC):
         running_max = settings.strength is None and attributes.classifier is None
         self._rule = StepRule(scales, stepsizes, settings.gamma, self.window.recent, bool(settings.decay), running_max)
 
-    @abstractmethod
-    def prepare(self, tokens: Tensor | None) -> None:
-        """Get ready for the token after `tokens`, or for the first."""
+    def prepare(self, plain: Plain) -> None:
+        """Before a token's iterations."""
+        self.tracker.weigh()
+
+    def follow(self, tokens: Tensor) -> None:
+        """After each sample's token is chosen."""
+        self.tracker.follow(tokens)
 
     @abstractmethod
     def iterate(self, steered: Step, plain: Plain) -> Tensor:

@@ -9,11 +9,6 @@ from lingprobe_kernels.steering_loss.tuned import LOWEST_LOG_PROBABILITY
 
 
 class PublishedRule(Perturbation):
-    def prepare(self, tokens: Tensor | None) -> None:
-        if tokens is not None:
-            self.tracker.follow(tokens)
-        self.tracker.weigh(reuse=1)
-
     def iterate(self, steered: Step, plain: Plain) -> Tensor:
         descend = steered.logits.requires_grad
         loss, gradient = self._logit_loss(steered, plain)

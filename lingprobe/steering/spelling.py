@@ -29,18 +29,25 @@ class Speller:
         self._model = model
         self._chances: dict[tuple[int, ...], list[float]] = {}
 
-    def spell(self, bag: Bag) -> list[Spelling]:
-        texts = [_LEAD, *(f"{_LEAD}{' ' * follows_a_space(entry)}{entry}" for entry in bag)]
-        lead, *encoded = self._model.tokenize(texts)
+    def spell(self, bag: Bag, any_case: bool = False) -> list[Spelling]:
+        """`any_case` adds each entry in lower case, and as it would open a sentence or a line."""
+        forms = [(entry, _LEAD, " " * follows_a_space(entry) + entry) for entry in bag]
+        for entry, _, form in list(forms) if any_case else ():
+            opening = entry[0].upper() + entry[1:]
+            others = (_LEAD, form.lower()), (_LEAD, form.removesuffix(entry) + opening), (f"{_LEAD}\n", opening)
+            forms += [(entry, *other) for other in others]
+        leads = dict(zip((_LEAD, f"{_LEAD}\n"), self._model.tokenize([_LEAD, f"{_LEAD}\n"]), strict=True))
+        encoded = self._model.tokenize([before + form for _, before, form in forms])
         weights: dict[tuple[int, ...], float] = {}
-        for (entry, weight), token_ids in zip(bag.items(), encoded, strict=True):
+        for (entry, before, _), token_ids in zip(forms, encoded, strict=True):
+            lead = leads[before]
             tokens = tuple(token_ids[len(lead) :])
             if not tokens or token_ids[: len(lead)] != lead or self._model.tokenizer.unk_token_id in tokens:
                 raise InputError(f"the model's tokenizer cannot spell the bag entry {entry!r}")
             if len(tokens) > _LONGEST_ENTRY:
                 raise InputError(f"the bag entry {entry[:40]!r}... is over {_LONGEST_ENTRY} tokens; give one per line")
-            weights.setdefault(tokens, weight)
-        self._measure([tokens for tokens in weights if tokens not in self._chances], self._model.start + lead)
+            weights.setdefault(tokens, bag[entry])
+        self._measure([tokens for tokens in weights if tokens not in self._chances], self._model.start + leads[_LEAD])
         return [Spelling(tokens, [weight * c for c in self._chances[tokens]]) for tokens, weight in weights.items()]
 
     def _measure(self, entries: list[tuple[int, ...]], lead: list[int]) -> None:

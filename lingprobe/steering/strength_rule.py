@@ -18,11 +18,11 @@ from lingprobe.steering.settings import Settings
 # At strength 1, found by trial on the measures of bench/steering_quality.py.
 # A bag's pressure is the nats that a step adds. It climbs for every token without one of its entries.
 _FIRST_PRESSURE, _FIRST_CLIMB = 0.8, 0.06
-_EASED_PRESSURE, _EASED_CLIMB = 0.15, 0.01
+_EASED_PRESSURE, _EASED_CLIMB = 0.35, 0.01
 _HIGHEST_PRESSURE, _AVOIDING_PRESSURE = 3.0, 3.0
-_REUSE = 0.1  # what is left of an entry's weight after each use
+_FINISHING_PRESSURE = 5.0
 _WORTH_OF_AN_ENTRY = 5.0  # nats of divergence, for each unit of pressure
-_BAG_BUDGET, _HEAD_BUDGET = 0.06, 0.18  # nats of divergence that any token may have
+_BAG_BUDGET, _HEAD_BUDGET = 0.12, 0.2  # nats of divergence that any token may have
 _HEAD_LIFT = 8.0  # standard deviations
 _HEAD_UPKEEP = 0.04  # the share of a missing lift that each step after the first makes up
 _LONGEST_STEP = 30.0  # in units of the cache's own spread
@@ -35,7 +35,7 @@ class StrengthRule(Perturbation):
         super().__init__(decoder, cache, attributes, settings)
         self._strength = settings.strength or 0.0
         self._rule.scales.mul_(calibration.cache_scales)
-        self._pressure = self.tracker.bags.emphasis.fill_(_FIRST_PRESSURE)
+        self._pressure = torch.full_like(self.tracker.bags.emphasis, _FIRST_PRESSURE)
         self._climb = torch.full_like(self._pressure, _FIRST_CLIMB)
         self._signs = torch.ones_like(self._pressure[0])
         if attributes.avoid_last:
@@ -45,12 +45,17 @@ class StrengthRule(Perturbation):
         sought = len(attributes.bags) > attributes.avoid_last
         self._budget = self._strength * (_BAG_BUDGET * sought + _HEAD_BUDGET * (self._direction is not None))
 
-    def prepare(self, tokens: Tensor | None) -> None:
-        if tokens is not None:
-            used = self.tracker.follow(tokens)
-            self._climb.masked_fill_(used, _EASED_CLIMB)
-            self._pressure.add_(self._climb).clamp_max_(_HIGHEST_PRESSURE).masked_fill_(used, _EASED_PRESSURE)
-        self.tracker.weigh(_REUSE)
+    def prepare(self, plain: Plain) -> None:
+        if self._attributes.bags:
+            under_way, unused = self.tracker.weigh_for_variety(plain.log_probabilities)
+            pressure = self._pressure * unused.sqrt()
+            # An entry that was begun under pressure is pressed to its end.
+            self.tracker.bags.emphasis.copy_(pressure + _FINISHING_PRESSURE * under_way * pressure.clamp_max(1))
+
+    def follow(self, tokens: Tensor) -> None:
+        used = self.tracker.follow(tokens)
+        self._climb.masked_fill_(used, _EASED_CLIMB)
+        self._pressure.add_(self._climb).clamp_max_(_HIGHEST_PRESSURE).masked_fill_(used, _EASED_PRESSURE)
 
     def iterate(self, steered: Step, plain: Plain) -> Tensor:
         loss, drop = torch.zeros_like(self.norms[0]), torch.zeros_like(self.norms[0])
@@ -76,8 +81,8 @@ class StrengthRule(Perturbation):
     def fuse(self, steered: Step, plain: Plain) -> tuple[Tensor, Tensor | None]:
         bags, rewards = self.tracker.bags, None
         if self._attributes.bags:
-            shares = (bags.log_weights - bags.log_weights.amax(2, keepdim=True)).exp()
-            worth = shares * (self._pressure * self._signs * self._strength * _WORTH_OF_AN_ENTRY)[..., None]
+            shares = (bags.log_weights - self.tracker.log_best_starts[:, None]).clamp_max(0).exp()
+            worth = shares * (bags.emphasis * self._signs * self._strength * _WORTH_OF_AN_ENTRY)[..., None]
             rewards = torch.zeros_like(plain.log_probabilities)
             for tokens, own in zip(bags.tokens.clamp_min(0), worth.unbind(1), strict=True):
                 rewards.scatter_add_(1, tokens.expand_as(own), own)

@@ -17,7 +17,7 @@ _LOWEST_LOG_ODDS = numpy.float32(-60)
 def cache_attention(
     query: Tensor, key: Tensor, value: Tensor, cache: Tensor, lengths: Tensor, scoring: Scoring
 ) -> Tensor:
-    out = query.new_empty(query.shape)
+    out = query.new_empty(*query.shape)
     arrays = _arrays(query, key, value, lengths, out)
     launch(_forward, *arrays, *_halves(cache), *scoring)
     return out

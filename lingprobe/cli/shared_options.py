@@ -1,4 +1,4 @@
-"""The options that every command shares."""
+"""The options that commands share."""
 
 import argparse
 
@@ -12,3 +12,10 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--dtype", help="fp32, bf16, fp16 or fp64 (default: fp32 on a CPU, the checkpoint's own on a GPU)")
+
+
+def penalty(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text  # "auto", or something that the solver's settings will refuse
