@@ -18,7 +18,10 @@ from lingprobe.steering.settings import Settings
 
 PROMPT, SAMPLES = "The potato", 10
 COMMAND: dict[str, Any] = {"length": 50, "num_iterations": 3, "window_length": 5, "stop_at_eos": False}
-PUBLISHED = COMMAND | {"stepsize": 0.02}
+PUBLISHED: dict[str, Any] = COMMAND | {"stepsize": 0.02}
+
+
+LONG: dict[str, Any] = {"stepsize": 0.02, "length": 500}
 
 
 def main() -> None:
@@ -49,14 +52,14 @@ def compare_speed(name: str, model: Any, tokenizer: Any, steerers: dict[str, Ste
     def ours(*attribute: Any, dtype: str = "fp32", samples: int = SAMPLES, **options: Any) -> float:
         generate = partial(steerers[dtype].generate, PROMPT, *attribute, num_samples=samples, **options)
         generate(length=2)  # loads the compiled code, and spells the bag
-        return timed(generate, 3 if options["length"] < 500 else 1)[0]
+        return timed(generate)[0]
 
     def report(case: str, seconds: float, baseline: float) -> None:
         print(f"| {case} | {seconds:.2f} | {baseline / seconds:.1f}× |", flush=True)
 
     print("| Case | Seconds | Times faster than published |\n|---|---|---|")
     # The procedure shares nothing between samples, so ten take ten times as long as one.
-    published([bag], None, settings=Settings(**PUBLISHED | {"length": 2}))
+    published([bag], None, settings=Settings(stepsize=0.02, length=2))
     baseline = SAMPLES * timed(partial(published, [bag], None))[0]
     report("Bag: the published procedure", baseline, baseline)
     for dtype in steerers:
@@ -72,7 +75,7 @@ def compare_speed(name: str, model: Any, tokenizer: Any, steerers: dict[str, Ste
     report("Head: the published procedure", baseline, baseline)
     report("Head, `--stepsize 0.02`, fp32", ours(None, head, 2, **PUBLISHED), baseline)
     report("Head, `--strength 1`, fp32", ours(None, head, 2, length=50, stop_at_eos=False), baseline)
-    long = ours(military, samples=1, **PUBLISHED | {"length": 500})
+    long = ours(military, samples=1, **COMMAND | LONG)
     print(f"One sample: a token takes {long / 500 / (short / 50):.2f}× as long in 500 as in 50")
 
 

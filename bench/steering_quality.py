@@ -35,7 +35,7 @@ Record = Callable[[str, str, str, pandas.DataFrame], None]
 
 
 def main() -> None:
-    parts = {
+    parts: dict[str, Callable[[Record], None]] = {
         "topics": partial(topics, GPT2),
         "topics-smol": partial(topics, SMOL),
         "sentiment": sentiment,

@@ -89,7 +89,7 @@ class Generation:
         self._steerer.check(self.prompts, **attributes, **self._chosen)
 
     def plain(self, num_samples: int, **callbacks: Any) -> list[Sample]:
-        counts = {"num_samples": num_samples, "best_of": 1}
+        counts: dict[str, Any] = {"num_samples": num_samples, "best_of": 1}
         return self._steerer.generate(self.prompts, **self._chosen | counts, **callbacks)
 
     def steered(self, **callbacks: Any) -> list[Sample]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -41,15 +41,16 @@ class Decoder:
         self.operations, self.device, self._weight_dtype = operations, device, dtype or model.dtype
         self.name: str = model.name_or_path or type(model).__name__
         self._tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-        self._model: Any = working_copy(model, device, dtype, partial(FrozenLinear, operations))
+        self._model = cast(Any, working_copy(model, device, dtype, partial(FrozenLinear, operations)))
         if operations.name == "numba" and self._weight_dtype == torch.bfloat16:
             self._model.float()  # only its products gain from bf16, and they round their own inputs
         config, self._embeddings = self._model.config, self._model.get_input_embeddings()
         config._attn_implementation = "lingprobe"
         self.vocabulary, self.width = self._embeddings.weight.shape
         self.context: int = config.max_position_embeddings
-        self.layers, self.heads = config.num_hidden_layers, config.num_attention_heads
-        self.kv_heads = getattr(config, "num_key_value_heads", None) or self.heads
+        self.layers: int = config.num_hidden_layers
+        self.heads: int = config.num_attention_heads
+        self.kv_heads: int = getattr(config, "num_key_value_heads", None) or self.heads
         self._head_width = getattr(config, "head_dim", None) or self.width // self.heads
 
     def fingerprint(self) -> Tensor:

@@ -20,7 +20,7 @@ from lingprobe.steering.settings import Settings
 from lingprobe.steering.strength_rule import StrengthRule
 
 # Plain rows that ride along go through the backward pass too, which is free only while memory sets the pace.
-_MOST_RIDING_ALONG = {"cpu": 5, "cuda": 64}
+_MOST_RIDING_ALONG = {"cpu": 10, "cuda": 64}
 
 
 class Request(NamedTuple):

@@ -35,8 +35,9 @@ class Classifier:
     def __init__(self, source: ModelSource, device: str | torch.device | None, dtype: str | torch.dtype | None) -> None:
         self._device = device_for(source, device)
         precision = resolve_dtype(dtype, self._device)
-        is_name = isinstance(source, str | os.PathLike)
-        model, self._tokenizer = load_classifier(str(source), precision) if is_name else source  # type: ignore[misc]
+        if isinstance(source, str | os.PathLike):
+            source = load_classifier(os.fspath(source), precision)
+        model, self._tokenizer = source
         self._model = working_copy(model, self._device, precision)
         self._labels = {str(name).lower(): int(index) for index, name in model.config.id2label.items()}
         # Two short, since RoBERTa counts positions from 2.

@@ -30,6 +30,7 @@ class PublishedRule(Perturbation):
     def _head_loss(self, logits: Tensor, hidden: Tensor, plain: Plain) -> Tensor:
         horizon = self._settings.horizon_length
         # The floor keeps slow, subnormal numbers out of the products.
-        probabilities = logits.log_softmax(1).clamp_min(LOWEST_LOG_PROBABILITY).exp()
+        odds = (logits - logits.detach().amax(1, keepdim=True)).clamp_min(LOWEST_LOG_PROBABILITY).exp()
+        probabilities = odds / odds.sum(1, keepdim=True)  # `sum` keeps the many small terms that `softmax` rounds away
         total = plain.hidden_sum + hidden + self._decoder.look_ahead(probabilities, plain.cache, horizon)
         return self._attributes.class_loss(total / (self._cache.lengths[:, None] + 1 + horizon))

@@ -54,7 +54,8 @@ class Settings:
         if "stepsize" in given:
             return cls(**given)
         # A head's push is one steady direction, which a pull back to the plain model would only undo.
-        return cls(**{"strength": 1.0} | WITH_STRENGTH | ({} if with_bags else {"kl_scale": 0.0}) | given)
+        usual: dict[str, Any] = {"strength": 1.0} | WITH_STRENGTH | ({} if with_bags else {"kl_scale": 0.0})
+        return cls(**usual | given)
 
     def __post_init__(self) -> None:
         require_choice("window", self.window, WINDOWS)

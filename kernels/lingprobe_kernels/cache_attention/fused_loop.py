@@ -5,12 +5,10 @@ import numpy
 from torch import Tensor
 
 from lingprobe_kernels.cache_attention.reference import Scoring
-from lingprobe_kernels.cpu.threads import launch
+from lingprobe_kernels.cpu.threads import launch, numeric, share_of
 
 Array = numpy.ndarray
 
-_FAST = {"reassoc", "contract"}
-_inner = numba.njit(fastmath=_FAST, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 _LOWEST_LOG_ODDS = numpy.float32(-60)
 
 
@@ -56,21 +54,41 @@ def _forward(
     sliding_window: int,
     softcap: float,
 ) -> None:
-    rows, kv_heads, capacity, width = keys.shape
-    group = query.shape[1] // kv_heads
-    if lengths.max() >= capacity:
+    if lengths.max() >= keys.shape[2]:
         raise ValueError("the cache is full")
     for worker in numba.prange(workers):
-        odds = numpy.empty((2, capacity), numpy.float32)
-        for task in range(numba.int64(worker), rows * kv_heads, workers):
-            row, kv_head = task // kv_heads, task % kv_heads
-            new = lengths[row]
-            for d in range(width):
-                keys[row, kv_head, new, d], values[row, kv_head, new, d] = key[row, kv_head, d], value[row, kv_head, d]
-            seen = slice(max(new + 1 - sliding_window, 0) if sliding_window else 0, new + 1)
-            for head in range(kv_head * group, (kv_head + 1) * group):
-                _probabilities(query[row, head], keys[row, kv_head, seen], scale, softcap, odds)
-                _mix(odds[0], values[row, kv_head, seen], out[row, head])
+        odds, tasks = (
+            numpy.empty((2, keys.shape[2]), numpy.float32),
+            share_of(worker, workers, keys.shape[0] * keys.shape[1]),
+        )
+        _attend(tasks, query, key, value, lengths, out, keys, values, odds, scale, sliding_window, softcap)
+
+
+@numeric
+def _attend(
+    tasks: range,
+    query: Array,
+    key: Array,
+    value: Array,
+    lengths: Array,
+    out: Array,
+    keys: Array,
+    values: Array,
+    odds: Array,
+    scale: float,
+    sliding_window: int,
+    softcap: float,
+) -> None:
+    kv_heads, group = keys.shape[1], query.shape[1] // keys.shape[1]
+    for task in tasks:
+        row, kv_head = task // kv_heads, task % kv_heads
+        new = lengths[row]
+        for d in range(keys.shape[3]):
+            keys[row, kv_head, new, d], values[row, kv_head, new, d] = key[row, kv_head, d], value[row, kv_head, d]
+        seen = slice(max(new + 1 - sliding_window, 0) if sliding_window else 0, new + 1)
+        for head in range(kv_head * group, (kv_head + 1) * group):
+            _probabilities(query[row, head], keys[row, kv_head][seen], scale, softcap, odds)
+            _mix(odds[0], values[row, kv_head][seen], out[row, head])
 
 
 @numba.njit(parallel=True, cache=True)
@@ -90,32 +108,50 @@ def _backward(
     sliding_window: int,
     softcap: float,
 ) -> None:
-    rows, kv_heads, capacity, _ = keys.shape
-    group, size = query.shape[1] // kv_heads, to_keys.shape[2]
     for worker in numba.prange(workers):
-        odds = numpy.empty((3, capacity), numpy.float32)
-        for task in range(numba.int64(worker), rows * kv_heads, workers):
-            row, kv_head = task // kv_heads, task % kv_heads
-            new = lengths[row]
-            first = max(new + 1 - sliding_window, 0) if sliding_window else 0
-            start = max(new - size, 0) if recent else 0
-            stop = min(start + size, new) if row < len(to_keys) else start
-            for slot in range(stop - start):
-                _clear(to_keys[row, kv_head, slot])
-                _clear(to_values[row, kv_head, slot])
-            for head in range(kv_head * group, (kv_head + 1) * group):
-                q, upstream, seen = query[row, head], to_out[row, head], slice(first, new + 1)
-                _probabilities(q, keys[row, kv_head, seen], scale, softcap, odds)
-                _score_gradients(upstream, values[row, kv_head, seen], odds)
-                _mix(odds[1], keys[row, kv_head, seen], to_query[row, head])
-                _add(to_new[0, row, kv_head], odds[1, new - first], q)
-                _add(to_new[1, row, kv_head], odds[0, new - first], upstream)
-                for entry in range(max(start, first), stop):
-                    _add(to_keys[row, kv_head, entry - start], odds[1, entry - first], q)
-                    _add(to_values[row, kv_head, entry - start], odds[0, entry - first], upstream)
+        odds, tasks = (
+            numpy.empty((3, keys.shape[2]), numpy.float32),
+            share_of(worker, workers, keys.shape[0] * keys.shape[1]),
+        )
+        inputs, outputs = (query, to_out, lengths, keys, values), (to_query, to_new, to_keys, to_values)
+        _differentiate(tasks, inputs, outputs, odds, recent, scale, sliding_window, softcap)
 
 
-@_inner
+@numeric
+def _differentiate(
+    tasks: range,
+    inputs: tuple[Array, ...],
+    outputs: tuple[Array, ...],
+    odds: Array,
+    recent: bool,
+    scale: float,
+    sliding_window: int,
+    softcap: float,
+) -> None:
+    (query, to_out, lengths, keys, values), (to_query, to_new, to_keys, to_values) = inputs, outputs
+    kv_heads, group, size = keys.shape[1], query.shape[1] // keys.shape[1], to_keys.shape[2]
+    for task in tasks:
+        row, kv_head = task // kv_heads, task % kv_heads
+        new = lengths[row]
+        first = max(new + 1 - sliding_window, 0) if sliding_window else 0
+        start = max(new - size, 0) if recent else 0
+        stop = min(start + size, new) if row < len(to_keys) else start
+        for slot in range(stop - start):
+            _clear(to_keys[row, kv_head, slot])
+            _clear(to_values[row, kv_head, slot])
+        for head in range(kv_head * group, (kv_head + 1) * group):
+            q, upstream, seen = query[row, head], to_out[row, head], slice(first, new + 1)
+            _probabilities(q, keys[row, kv_head][seen], scale, softcap, odds)
+            _score_gradients(upstream, values[row, kv_head][seen], odds)
+            _mix(odds[1], keys[row, kv_head][seen], to_query[row, head])
+            _add(to_new[0, row, kv_head], odds[1, new - first], q)
+            _add(to_new[1, row, kv_head], odds[0, new - first], upstream)
+            for entry in range(max(start, first), stop):
+                _add(to_keys[row, kv_head, entry - start], odds[1, entry - first], q)
+                _add(to_values[row, kv_head, entry - start], odds[0, entry - first], upstream)
+
+
+@numeric
 def _probabilities(query: Array, keys: Array, scale: float, softcap: float, odds: Array) -> None:
     """Fill `odds[0]` with the attention weights, and `odds[1]` with each score's slope in query · key."""
     top, total = numpy.float32(-3e38), numpy.float32(0)
@@ -133,7 +169,7 @@ def _probabilities(query: Array, keys: Array, scale: float, softcap: float, odds
         odds[0, entry] /= total
 
 
-@_inner
+@numeric
 def _score_gradients(upstream: Array, values: Array, odds: Array) -> None:
     """Turn `odds[1]` into the gradient of each query · key."""
     mean = numpy.float32(0)
@@ -144,7 +180,7 @@ def _score_gradients(upstream: Array, values: Array, odds: Array) -> None:
         odds[1, entry] *= odds[0, entry] * (odds[2, entry] - mean)
 
 
-@_inner
+@numeric
 def _dot(vector: Array, matrix: Array, row: int) -> float:
     total = numpy.float32(0)
     for d in range(len(vector)):
@@ -152,7 +188,7 @@ def _dot(vector: Array, matrix: Array, row: int) -> float:
     return float(total)
 
 
-@_inner
+@numeric
 def _mix(weights: Array, matrix: Array, out: Array) -> None:
     _clear(out)
     for row in range(len(matrix)):
@@ -161,13 +197,13 @@ def _mix(weights: Array, matrix: Array, out: Array) -> None:
             out[d] += weight * matrix[row, d]
 
 
-@_inner
+@numeric
 def _add(out: Array, weight: numpy.float32, vector: Array) -> None:
     for d in range(len(out)):
         out[d] += weight * vector[d]
 
 
-@_inner
+@numeric
 def _clear(out: Array) -> None:
     for d in range(len(out)):
         out[d] = 0

@@ -152,7 +152,7 @@ def emit_bf16_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> 
         sums, *factors = (_shuffle(builder, v, v, [*range(first, first + 16)]) for v in (addend, left, right))
         pairs = (builder.bitcast(factor, ir.VectorType(_Bf16Type(), 32)) for factor in factors)
         parts.append(_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *pairs))
-    halves = (_shuffle(builder, *parts[first : first + 2], [*range(32)]) for first in (0, 2))
+    halves = (_shuffle(builder, parts[first], parts[first + 1], [*range(32)]) for first in (0, 2))
     return _shuffle(builder, next(halves), next(halves), [*range(LANES)])
 
 

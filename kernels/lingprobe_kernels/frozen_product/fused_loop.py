@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, VECTOR, load, store
-from lingprobe_kernels.cpu.threads import inner, launch
+from lingprobe_kernels.cpu.threads import inner, launch, share_of
 from lingprobe_kernels.cpu.tile_product import multiply, multiply_bf16
 from lingprobe_kernels.frozen_product import reference
 from lingprobe_kernels.memory import allocate
@@ -42,7 +42,8 @@ def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Te
         out = starts.new_empty(*x.shape[:-1], len(starts))
         addresses = out.data_ptr(), rows.data_ptr(), panels.data_ptr(), starts.data_ptr()
         launch(_run, *addresses, x.numel() // inputs, panels.shape[1], len(panels), pair)
-        return (out[..., :outputs] if spare else out).to(x.dtype)
+        out = out[..., :outputs] if spare else out
+        return out if x.dtype == out.dtype else out.to(x.dtype)
 
     return product
 
@@ -53,8 +54,7 @@ def _run(
 ) -> None:
     """`inputs` counts 4-byte words, each of `pair` numbers."""
     for worker in numba.prange(workers):
-        first = numba.int64(worker) * panels // workers
-        for panel in range(first, (numba.int64(worker) + 1) * panels // workers):
+        for panel in share_of(worker, workers, panels):
             own, column = weights + panel * inputs * VECTOR, panel * VECTOR
             _panel(out + column, panels * VECTOR, x, own, bias + column, rows, inputs, pair)
 

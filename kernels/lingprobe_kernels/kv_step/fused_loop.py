@@ -4,7 +4,7 @@ import numba
 import numpy
 from torch import Tensor
 
-from lingprobe_kernels.cpu.threads import launch
+from lingprobe_kernels.cpu.threads import launch, numeric, share_of
 from lingprobe_kernels.kv_step.reference import LEAST_NORM, LONGEST_STEP, StepRule
 
 Array = numpy.ndarray
@@ -15,7 +15,7 @@ def kv_step(cache: Tensor, gradient: Tensor, lengths: Tensor, norms: Tensor, rul
     launch(_run, *arrays, float(rule.gamma), rule.recent, rule.decay, rule.running_max)
 
 
-@numba.njit(parallel=True, cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+@numba.njit(parallel=True, cache=True)
 def _run(
     workers: int,
     cache: Array,
@@ -29,22 +29,55 @@ def _run(
     decay: bool,
     running_max: bool,
 ) -> None:
-    layers, _, samples, heads, size, width = gradient.shape
     for worker in numba.prange(workers):
-        for task in range(numba.int64(worker), layers * samples, workers):
-            layer, sample = task // samples, task % samples
-            length = lengths[sample]
-            start, ramped = max(length - size, 0) if recent else 0, decay and length > size
-            squares = 0.0
-            for half, head, slot in numpy.ndindex(2, heads, min(size, length)):
-                weight = scales[layer, half, head] * ((slot + 1) / size if ramped else 1.0)
-                for d in range(width):
-                    squares += (weight * gradient[layer, half, sample, head, slot, d]) ** 2
-            norm = max(squares**0.5 + LEAST_NORM, norms[layer, sample] if running_max else 0.0)
-            norms[layer, sample] = norm
+        tasks, rule = share_of(worker, workers, norms.size), (gamma, recent, decay, running_max)
+        _step(tasks, cache, gradient, lengths, norms, scales, stepsizes, rule)
+
+
+@numeric
+def _step(
+    tasks: range,
+    cache: Array,
+    gradient: Array,
+    lengths: Array,
+    norms: Array,
+    scales: Array,
+    stepsizes: Array,
+    rule: tuple[float, bool, bool, bool],
+) -> None:
+    (gamma, recent, decay, running_max), size = rule, gradient.shape[4]
+    for task in tasks:
+        layer, sample = divmod(task, len(lengths))
+        length = lengths[sample]
+        start, slots, ramped = max(length - size, 0) * recent, min(size, length), decay & (length > size)
+        present = _norm(gradient[layer], sample, scales[layer], slots, ramped) + LEAST_NORM
+        norm = norms[layer, sample] = max(present, norms[layer, sample] * running_max)
+        if stepsizes[sample] > 0:
             factor = min(stepsizes[sample] / norm**gamma, LONGEST_STEP / norm)
-            own, pull = cache[layer, :, sample], gradient[layer, :, sample]
-            for half, head, slot in numpy.ndindex(2, heads, min(size, length) if factor else 0):
-                step = numpy.float32(factor * scales[layer, half, head] ** 2 * ((slot + 1) / size if ramped else 1.0))
-                for d in range(width):
-                    own[half, head, start + slot, d] -= step * pull[half, head, slot, d]
+            _descend(cache[layer], gradient[layer], sample, scales[layer], start, slots, ramped, factor)
+
+
+@numeric
+def _norm(gradient: Array, sample: int, scales: Array, slots: int, ramped: bool) -> float:
+    squares = 0.0
+    for half in range(2):
+        for head in range(scales.shape[1]):
+            for slot in range(slots):
+                own, pull = 0.0, gradient[half, sample, head, slot]
+                for d in range(len(pull)):
+                    own += numpy.float64(pull[d]) * pull[d]
+                squares += own * (scales[half, head] * ((slot + 1) / slots if ramped else 1.0)) ** 2
+    return float(squares**0.5)
+
+
+@numeric
+def _descend(
+    cache: Array, gradient: Array, sample: int, scales: Array, start: int, slots: int, ramped: bool, factor: float
+) -> None:
+    for half in range(2):
+        for head in range(scales.shape[1]):
+            for slot in range(slots):
+                step = numpy.float32(factor * scales[half, head] ** 2 * ((slot + 1) / slots if ramped else 1.0))
+                entry, pull = cache[half, sample, head, start + slot], gradient[half, sample, head, slot]
+                for d in range(len(pull)):
+                    entry[d] -= step * pull[d]
