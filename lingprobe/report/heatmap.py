@@ -36,10 +36,12 @@ def heatmap_png(rows: DataFrame, model: str) -> bytes:
             _draw(axis, panel, (scores.min(), max(scores.max(), scores.min() + 0.01)), "viridis", ".2f" * numbers)
         figure.colorbar(axes[0].images[0], ax=axes[: len(probed)], label=metric)
     if not changes.empty:
-        reach = max(changes.abs().max(axis=None), 1e-3)
-        _draw(axes[-1], panels[-1], (-reach, reach), "RdBu", ".3f" * numbers)
+        # The last layer's heads feed the probe directly, and would wash out the rest.
+        reach = max(changes.iloc[: max(len(changes) - bool(probed), 1)].abs().max(axis=None), 1e-3)
+        red_for_harm = "RdBu_r" if metric == "loss" else "RdBu"
+        _draw(axes[-1], panels[-1], (-reach, reach), red_for_harm, ".3f" * numbers)
         axes[-1].set_title(f"layer {index[-1]} without each head" if probed else "without each head", size=10)
-        figure.colorbar(axes[-1].images[0], ax=axes[-1], label=f"change in {metric}")
+        figure.colorbar(axes[-1].images[0], ax=axes[-1], label=f"change in {metric}", extend="both")
     axes[0].set_ylabel("layer")
     for axis in axes[bool(probed) :]:
         axis.set_xlabel("head")
@@ -60,5 +62,5 @@ def _draw(axis: "Axes", panel: DataFrame, limits: tuple[float, float], colours: 
         place = panel.columns.get_loc(column), panel.index.get_loc(layer)
         red, green, blue, _ = image.cmap(image.norm(value))
         colour = "black" if 0.3 * red + 0.6 * green + 0.1 * blue > 0.45 else "white"
-        text = f"{value:z{number_format}}"
+        text = f"{value:z{number_format if abs(value) <= 1 else '.1f'}}"
         axis.text(*place, text, ha="center", va="center", size=8 if len(text) < 5 else 7, color=colour, in_layout=False)

@@ -49,7 +49,6 @@ class Maps(CellRecord):
     """One kind of structural probe for each cell."""
 
     weights: Tensor  # [cells, rank, width], in the units of the activations
-    epochs: Tensor
     converged: Tensor
 
 
@@ -116,9 +115,7 @@ def fit_maps(
             whitening = whiten(group, design)
             data = list(zip(design.split(sizes, dim=1), everything, strict=True))
             fitted = (_descend(goal, data[: len(stacks)], data[len(stacks) :], settings) for goal in objectives)
-            parts.append(
-                [Maps(maps.weights.to(whitening) @ whitening.mT, maps.epochs, maps.converged) for maps in fitted]
-            )
+            parts.append([Maps(maps.weights.to(whitening) @ whitening.mT, maps.converged) for maps in fitted])
             settings.advance(group.cells)
     return [Maps.join(column) for column in zip(*parts, strict=True)]
 
@@ -141,7 +138,7 @@ def _descend(objective: Objective, kept: list[Stack], held: list[Stack], setting
     weights = start.to(kept[0][0].device).repeat(cells, 1, 1)
     momentum, memory = torch.zeros_like(weights), weights.new_zeros(cells, 1, 1)
     best, least = weights.clone(), _mean_loss(objective, weights, held)
-    cuts, epochs = torch.zeros(2, cells, dtype=torch.long, device=weights.device)
+    cuts = torch.zeros(cells, dtype=torch.long, device=weights.device)
     steps = 0
     for _ in range(settings.max_iter):
         active = cuts < _CUTS
@@ -158,9 +155,8 @@ def _descend(objective: Objective, kept: list[Stack], held: list[Stack], setting
         loss = _mean_loss(objective, average, held)
         best = torch.where((active & (loss < least))[:, None, None], average, best)
         cuts += active & ~(loss < least * (1 - _LEAST_GAIN))
-        epochs += active
         least = torch.fmin(least, loss)
-    return Maps(best, epochs, cuts >= _CUTS)
+    return Maps(best, cuts >= _CUTS)
 
 
 def _gradients(objective: Objective, weights: Tensor, stacks: list[Stack], random: torch.Generator) -> Iterator[Tensor]:
