@@ -9,11 +9,10 @@ from functools import partial
 from pathlib import Path
 from pstats import Stats
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
-from bench import original_script
+from bench import original_script, simulations
 from bench.structural_baseline import adam_loop
 from bench.timing import machine, shared_folder, timed
 from lingprobe import defaults, probe
@@ -63,10 +62,8 @@ def structure() -> None:
     def ours() -> TreeProbes:
         return distance_alone(fit_maps(train, kept, held, [DISTANCE], Settings())[0].weights)
 
-    in_fp32 = patch("lingprobe.solvers.structural._quickest_dtype", lambda device: torch.float32)
     methods: dict[str, tuple[Callable[[], TreeProbes], int]] = {
         "lingprobe, distance": (ours, 3),
-        "lingprobe, distance, without bf16": (in_fp32(ours), 1),
         "Adam loop, distance": (lambda: distance_alone(adam_loop(task, train[:, 0])[None]), 1),
         "lingprobe, distance and depth": (partial(task.fit, train, Settings()), 1),
     }
@@ -115,7 +112,16 @@ def sweep() -> None:
     print(f"{len(text.sources)} words: {quick:.0f} s, against {slow:.0f} s; same losses: {torch.equal(reused, whole)}")
 
 
-CASES = {"original": original, "structure": structure, "intervals": intervals, "sweep": sweep}
+def statistics() -> None:
+    """Coverage of the 95% intervals on 2,000 simulated test sets of each size, and false alarms on shuffled labels."""
+    print("| Test sentences |", *(f"{metric} |" for metric in simulations.METRICS), "\n|---|---|---|---|---|---|")
+    for sentences in (50, 200, 1000):
+        covered = simulations.times_covered(2000, sentences, defaults.RESAMPLES)
+        print(f"| {sentences} |", *(f"{count / 2000:.1%} |" for count in covered.tolist()))
+    print(f"Some head beat the baseline in {simulations.false_alarms(500)} of 500 studies")
+
+
+CASES = {"original": original, "structure": structure, "intervals": intervals, "sweep": sweep, "statistics": statistics}
 
 
 def main() -> None:
