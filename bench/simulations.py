@@ -1,5 +1,6 @@
 """Seeded simulations of what the intervals and the tests of heads promise."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy
@@ -68,7 +69,7 @@ def scores_of_heads(values: Tensor, labels: Tensor) -> list[Score]:
     probes = task.fit(values[:split], Settings(0.01, "torch", validate=True))
     cells = [Cell(1, head + 1) for head in range(values.shape[1])]
     outcome = Outcome(cells, task.evaluate(probes, values[split:], bootstrap), {"validation": probes.validation})
-    scores = outcome.scores("pos", "probe", chance=task.chance(bootstrap))
+    scores = outcome.scores("pos", "probe", test=partial(bootstrap.p_values, task.chance(bootstrap)))
     return [score for score in scores if score.metric == "accuracy"]
 
 

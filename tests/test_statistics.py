@@ -9,7 +9,6 @@ from sklearn.metrics import r2_score, recall_score
 
 from bench.simulations import all_draws, false_alarms, scores_of_heads, simulated, times_covered
 from lingprobe.probing.bootstrap import ERROR_RATE, Bootstrap
-from lingprobe.probing.scores import Cell, Outcome
 
 
 @given(st.integers(0, 1000))
@@ -59,8 +58,10 @@ def test_a_weak_signal_is_found_in_its_head_alone():
     assert (best.head, best.ci_low < 0.655 < best.ci_high) == (7, True)  # the Bayes accuracy
 
 
-def test_one_test_sentence_proves_nothing():
-    bootstrap, sentences = Bootstrap(1, 200, 0), torch.zeros(5, dtype=torch.long)
-    outcome = Outcome([Cell(1, 1)], {"accuracy": bootstrap.mean(torch.ones(5, 1), sentences)})
-    (score,) = outcome.scores("pos", "probe", chance=bootstrap.mean(torch.zeros(5, 1), sentences))
-    assert (score.p_value, score.beats_baseline) == (1, False)
+@pytest.mark.parametrize("sentences", [1, 2, 3, 5, 10, 20])
+def test_a_few_sentences_that_agree_by_luck_prove_nothing(sentences):
+    torch.manual_seed(0)
+    bootstrap, numbers = Bootstrap(sentences, 1000, 0), torch.arange(sentences)
+    chance = bootstrap.mean(torch.zeros(sentences, 1), numbers)
+    studies = (bootstrap.p_values(chance, bootstrap.mean(torch.randn(sentences, 48), numbers)) for _ in range(400))
+    assert sum(p_values.min() <= ERROR_RATE for p_values in studies) <= ERROR_RATE * 400

@@ -55,6 +55,21 @@ class Bootstrap:
         shifts = self.sums(influence.T, sentences)
         return (correlation + (shifts - shifts[:1])).clamp_(-1, 1)
 
+    def p_values(self, chance: Tensor, draws: Tensor) -> Tensor:
+        """For each cell, against the hypothesis that it does no better than `chance`, corrected for their number.
+
+        Westfall and Young's method: a cell's standardised lead is compared with the largest that luck gives any cell.
+        """
+        lead = draws[0] - chance[0]
+        noise = (draws[1:] - chance[1:] - lead).nan_to_num(0.0)
+        variance = noise.square().mean(0)
+        # A few sentences can agree by luck. Measuring their spread from 0, not from their mean, allows for that.
+        evidence = lead / (variance + lead.square() / len(self._counts)).sqrt()
+        largest = (noise / variance.sqrt().clamp_min(1e-12)).amax(1, keepdim=True)
+        # A lead that no resample changes is no evidence, and two sentences have too few resamples to compare with.
+        stands_out = (largest < evidence) & (variance > 1e-24) & (len(self._counts) > 2)
+        return (1 + (~stands_out).sum(0).double()) / len(draws)
+
 
 def _ones(values: Tensor) -> Tensor:
     return values.new_ones(len(values), 1)
@@ -66,18 +81,3 @@ def interval(draws: Tensor) -> tuple[Tensor, Tensor]:
         return draws[0] * torch.nan, draws[0] * torch.nan
     low, high = draws[1:].T.contiguous().nanquantile(draws.new_tensor([ERROR_RATE / 2, 1 - ERROR_RATE / 2]), dim=1)
     return low, high
-
-
-def corrected_p_values(leads: Tensor) -> Tensor:
-    """For each cell, against the hypothesis that its lead is not above 0, corrected for the number of cells.
-
-    Westfall and Young's method: a cell's standardised lead is compared with the largest that chance gives any cell.
-    """
-    noise = (leads[1:] - leads[0]).nan_to_num(0.0)
-    if not len(noise):
-        return leads[0] * torch.nan
-    spread = noise.square().mean(0).sqrt()
-    # A lead that no resample changes, as with one test sentence, is no evidence.
-    scale = torch.where(spread > 1e-12, 1 / spread, 0.0)
-    largest = (noise * scale).amax(1, keepdim=True).clamp_min(0)
-    return (1 + (~(largest < leads[0] * scale)).sum(0).double()) / len(leads)

@@ -1,13 +1,13 @@
 """From draws to the lines of the results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lingprobe.probing.bootstrap import ERROR_RATE, corrected_p_values, interval
+from lingprobe.probing.bootstrap import ERROR_RATE, interval
 
 
 class Cell(NamedTuple):
@@ -62,9 +62,13 @@ class Outcome:
         return Outcome(list(cells), draws, {name: values[chosen] for name, values in self.facts.items()})
 
     def scores(
-        self, task: str, condition: str, reference: "Outcome | None" = None, chance: Tensor | None = None
+        self,
+        task: str,
+        condition: str,
+        reference: "Outcome | None" = None,
+        test: Callable[[Tensor], Tensor] | None = None,
     ) -> Iterator[Score]:
-        """`change` is measured from `reference`, cell by cell. The main metric is tested against `chance`."""
+        """`change` is measured from `reference`, cell by cell. `test` turns the main metric's draws into p-values."""
         everything = list(range(len(self.cells)))
         layers = [place for place in everything if self.cells[place].head is None]
         for number, (metric, draws) in enumerate(self.draws.items()):
@@ -76,9 +80,9 @@ class Outcome:
                 _fill(lines, layers, _estimates(gains, "gain", "gain_ci"))
             if reference is not None:
                 _fill(lines, everything, _estimates(draws - reference.draws[metric], "change", "change_ci"))
-            if chance is not None and not number and len(draws) > 1:
+            if test is not None and not number and len(draws) > 1:
                 for family in filter(None, (layers, sorted(set(everything) - set(layers)))):
-                    p_values = corrected_p_values(draws[:, family] - chance)
+                    p_values = test(draws[:, family])
                     _fill(lines, family, {"p_value": p_values, "beats_baseline": p_values <= ERROR_RATE})
             for cell, line in zip(self.cells, lines, strict=True):
                 yield Score(task, condition, cell.layer, cell.head, metric, **line)

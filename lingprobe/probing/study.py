@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from lingprobe.errors import InputError
 from lingprobe.models.language_model import LanguageModel
@@ -41,7 +42,7 @@ def run_study(model: LanguageModel, material: Material, plan: Plan, progress: Pr
     scores: list[Score] = []
     for task, _, outcome in intact:
         scores += baseline_scores(task, bootstrap)
-        scores += outcome.scores(task.name, "probe", chance=task.chance(bootstrap))
+        scores += outcome.scores(task.name, "probe", test=partial(bootstrap.p_values, task.chance(bootstrap)))
     scores += _checks_on_activations(bench, grids, intact, pairs)
     probes = Probes.of(model, material.pool, int(plan.settings.seed), [grid.cells for grid in grids], intact)
     del grids  # what follows reads the text again, and needs the room
