@@ -13,7 +13,7 @@ COLOURS = {"plain": "grey", "published": "tab:red", "logit bonus": "tab:orange",
 
 def main(rows_file: str, plot_file: str) -> None:
     rows = pandas.read_csv(rows_file)
-    kinds = {topic: "topics" for topic in TOPICS} | dict.fromkeys(POLES, "sentiment")
+    kinds = dict.fromkeys(TOPICS, "topics") | dict.fromkeys(POLES, "sentiment")
     rows["task"] = rows["attribute"].map(kinds).fillna("other topics")
     rows["control"] = rows["bag_word_rate"].fillna(rows["attribute_accuracy"])
     rows["log_perplexity"] = numpy.log(rows["perplexity"])

@@ -23,12 +23,12 @@ from lingprobe.steering.settings import Settings
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 JUDGES = {GPT2: SMOL, SMOL: GPT2}
 TOPICS = ["computers", "legal", "military", "politics", "religion", "science", "space"]
-UNSEEN_TOPICS = ["fantasy", "kitchen"]  # no constant was chosen on the first, nor on computers or religion
+OTHER_TOPICS = ["kitchen", "monsters", "positive_words", "technology"]  # no constant was chosen on these
 LENGTH = 40
 # The commands in the README of run_pplm.py.
 PUBLISHED_BAG = {"stepsize": 0.03, "window_length": 5, "gm_scale": 0.99}
 PUBLISHED_HEAD = {"stepsize": 0.04, "num_iterations": 10, "gamma": 1.0, "gm_scale": 0.95}
-STRENGTHS = {f"strength {strength:g}": {"strength": strength} for strength in (1, 0.5, 2)}
+STRENGTHS = {f"strength {strength:g}": {"strength": strength} for strength in (0.5, 2)}
 POLES = {"very_positive": "positive", "very_negative": "negative"}
 MEASURES = ["samples", "bag_word_rate", "held_out_word_rate", "attribute_accuracy", "perplexity", "dist_2"]
 Record = Callable[[str, str, str, pandas.DataFrame], None]
@@ -62,14 +62,14 @@ def topics(model: str, record: Record) -> None:
     prompts, unsteered = read_lines(folder / "topic-prefixes.txt"), open_causal_model(model, None, None, "auto")
     generate = partial(steerer.generate, prompts, length=LENGTH)
     methods: dict[str, Callable[..., list[Sample]]] = {"plain": lambda bag, seed: generate(seed=seed)}
-    methods |= {
-        name: partial(generate, **options) for name, options in (STRENGTHS | {"published": PUBLISHED_BAG}).items()
-    }
+    settings: dict[str, dict[str, Any]] = {"strength 1": {"strength": 1}, "published": PUBLISHED_BAG, **STRENGTHS}
+    methods |= {name: partial(generate, **options) for name, options in settings.items()}
     methods |= {f"logit bonus {bonus}": partial(with_logit_bonus, unsteered, prompts, bonus) for bonus in (3, 5)}
     for method, run in methods.items():
-        for seed, topic in enumerate(TOPICS + UNSEEN_TOPICS * (method in ("plain", "strength 1"))):
+        for seed, topic in enumerate(TOPICS + OTHER_TOPICS * (method in ("plain", "strength 1"))):
             bag, related = (folder / f"{kind}/{topic}.txt" for kind in ("wordlists", "heldout-wordlists"))
-            table = evaluator.evaluate(run(bag, seed=seed), bag, held_out=related if topic in TOPICS else None)
+            source = bag if topic in (*TOPICS, "kitchen") else topic
+            table = evaluator.evaluate(run(source, seed=seed), source, held_out=related if topic in TOPICS else None)
             record(model, method, topic, table)
 
 
@@ -93,7 +93,7 @@ def with_logit_bonus(model: CausalModel, prompts: list[str], bonus: float, bag: 
 
 
 def sentiment(record: Record) -> None:
-    methods: dict[str, dict[str, Any]] = {"plain": {"strength": 0}, **STRENGTHS}
+    methods: dict[str, dict[str, Any]] = {"plain": {"strength": 0}, "strength 1": {"strength": 1}, **STRENGTHS}
     methods = {name: options | {"num_samples": 4} for name, options in methods.items()}
     methods |= {"strength 1, best of 10": {"strength": 1, "best_of": 10, "num_samples": 2}, "published": PUBLISHED_HEAD}
     toward_each_pole(methods, record)

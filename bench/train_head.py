@@ -25,7 +25,10 @@ def compare(states: torch.Tensor, labels: list[str], training_rows: int) -> None
     print(machine(states.device))
     train, test = ((states.numpy()[rows], labels[rows]) for rows in (slice(training_rows), slice(training_rows, None)))
     SoftmaxProbe().fit(train[0][:100], train[1][:100])  # loads the compiled code
-    methods = {"lingprobe": SoftmaxProbe(), "LogisticRegressionCV": make_pipeline(StandardScaler(), LogisticRegressionCV())}
+    methods = {
+        "lingprobe": SoftmaxProbe(),
+        "LogisticRegressionCV": make_pipeline(StandardScaler(), LogisticRegressionCV()),
+    }
     print("| Method | Seconds to fit | Test accuracy |\n|---|---|---|")
     for name, method in methods.items():
         seconds, fitted = timed(partial(method.fit, *train))

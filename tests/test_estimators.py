@@ -86,9 +86,8 @@ def test_awkward_arrays_give_the_same_answer(kind, tmp_path):
 
 def test_numpy_bfloat16():
     rounded = X.astype(pytest.importorskip("ml_dtypes").bfloat16)
-    numpy.testing.assert_array_equal(
-        RidgeProbe().fit(rounded, Y).coef_, RidgeProbe().fit(rounded.astype("f4"), Y).coef_
-    )
+    probe = RidgeProbe(backend="torch")  # which sums both dtypes in one order
+    numpy.testing.assert_array_equal(probe.fit(rounded, Y).coef_, probe.fit(rounded.astype("f4"), Y).coef_)
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ OCEAN = ["ocean", "ship", "harbor", "wave", "sailor", "tide", "island", "coast",
 def test_a_small_step_lowers_the_loss_by_the_same_in_any_model(family, gamma):
     options = {"strength": 0.02, "num_iterations": 2, "gamma": gamma, "length": 1}
     ((before, after),) = tiny_steerer(family).generate(PROMPT, [WORDS], **options, **GREEDY)[0].loss
-    assert before - after == pytest.approx(0.02 * 0.8**2 / 2, rel=0.1)
+    assert before - after == pytest.approx(0.02 * 0.7**2 / 2, rel=0.1)
 
 
 def test_the_scale_of_a_head_does_not_matter():
@@ -86,6 +86,11 @@ def real(hub):
 
 def rate(samples, entries):
     return fmean(bool(entry_pattern(entries).search(sample.text)) for sample in samples)
+
+
+def test_the_start_of_other_words_counts_for_little(real):
+    imp, dragon, egg = real._speller.spell({"imp": 1, "dragon": 1, "egg!": 1}, any_case=False, whole_words=True)
+    assert imp.weights[-1] < 0.1 < 0.5 < dragon.weights[-1] < egg.weights[-1] == 1
 
 
 @pytest.mark.parametrize("bag", [OCEAN, ["black hole", "solar system"]])

@@ -110,6 +110,18 @@ class Decoder:
                     results[batch[row]].append(score)
         return results
 
+    @torch.no_grad()
+    def likeliest_next(self, texts: Sequence[Sequence[int]], count: int) -> list[dict[int, float]]:
+        """For each text, the `count` likeliest next tokens with their probabilities."""
+        results: list[dict[int, float]] = [{} for _ in texts]
+        for batch in _like_lengths(texts):
+            hidden = self._read([texts[index] for index in batch], attend_to_texts)
+            last = hidden[range(len(batch)), [len(texts[index]) - 1 for index in batch]]
+            best = self._logits(last).softmax(1).topk(min(count, self.vocabulary))
+            for index, tokens, shares in zip(batch, best.indices.tolist(), best.values.tolist(), strict=True):
+                results[index] = dict(zip(tokens, shares, strict=True))
+        return results
+
     def step(self, tokens: Tensor, cache: KVCache, window: WindowGradient | None = None) -> Step:
         """Run each row's next token. With a `window`, a backward pass from the result fills it."""
         with torch.set_grad_enabled(window is not None):

@@ -42,6 +42,11 @@ def follows_a_space(entry: str) -> bool:
     return not re.match(f"[{_UNSPACED}]", entry)
 
 
+def joins(before: str, after: str) -> bool:
+    """Whether the two texts would meet inside a word."""
+    return bool(re.fullmatch(_LETTER * 2, before[-1:] + after[:1]))
+
+
 def entry_pattern(entries: Iterable[str]) -> re.Pattern[str]:
     """Finds whole entries in any case, the longest first."""
     choices = "|".join(r"\s+".join(map(re.escape, entry.split())) for entry in sorted(entries, key=len, reverse=True))

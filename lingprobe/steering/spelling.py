@@ -1,16 +1,18 @@
 """A bag's entries as tokens, each with the chance that the entry goes on from there to its end."""
 
 import math
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
 from lingprobe.errors import InputError
 from lingprobe.models.causal_model import CausalModel
-from lingprobe.steering.bags import Bag, follows_a_space
+from lingprobe.steering.bags import Bag, follows_a_space, joins
 
 # Entries are spelled after this word. Some tokenizers treat a text's first space in a way of their own.
 _LEAD = "The"
 _LOWEST_LOG_CHANCE = -600.0  # within float64
+_FOLLOWERS, _LOWEST_END_CHANCE = 30, 1e-3
 _LONGEST_ENTRY = 64  # tokens
 
 
@@ -28,9 +30,13 @@ class Speller:
     def __init__(self, model: CausalModel) -> None:
         self._model = model
         self._chances: dict[tuple[int, ...], list[float]] = {}
+        self._ends: dict[tuple[int, ...], float] = {}
 
-    def spell(self, bag: Bag, any_case: bool = False) -> list[Spelling]:
-        """`any_case` adds each entry in lower case, and as it would open a sentence or a line."""
+    def spell(self, bag: Bag, any_case: bool, whole_words: bool) -> list[Spelling]:
+        """`any_case` adds each entry in lower case, and as it would open a sentence or a line.
+
+        With `whole_words`, an entry also counts by the chance that the word ends there: "imp" mostly goes on.
+        """
         forms = [(entry, _LEAD, " " * follows_a_space(entry) + entry) for entry in bag]
         for entry, _, form in list(forms) if any_case else ():
             opening = entry[0].upper() + entry[1:]
@@ -47,7 +53,11 @@ class Speller:
             if len(tokens) > _LONGEST_ENTRY:
                 raise InputError(f"the bag entry {entry[:40]!r}... is over {_LONGEST_ENTRY} tokens; give one per line")
             weights.setdefault(tokens, bag[entry])
-        self._measure([tokens for tokens in weights if tokens not in self._chances], self._model.start + leads[_LEAD])
+        context = self._model.start + leads[_LEAD]
+        self._measure([tokens for tokens in weights if tokens not in self._chances], context)
+        if whole_words:
+            self._measure_ends([tokens for tokens in weights if tokens not in self._ends], context)
+            weights = {tokens: weight * self._ends[tokens] for tokens, weight in weights.items()}
         return [Spelling(tokens, [weight * c for c in self._chances[tokens]]) for tokens, weight in weights.items()]
 
     def _measure(self, entries: list[tuple[int, ...]], lead: list[int]) -> None:
@@ -57,3 +67,11 @@ class Speller:
         for tokens, later in zip(phrases, scored, strict=True):
             from_the_end = accumulate(reversed(later), initial=0.0)
             self._chances[tokens] = [math.exp(max(total, _LOWEST_LOG_CHANCE)) for total in from_the_end][::-1]
+
+    def _measure_ends(self, entries: list[tuple[int, ...]], lead: list[int]) -> None:
+        followers = self._model.decoder.likeliest_next([[*lead, *tokens] for tokens in entries], _FOLLOWERS)
+        piece = cache(lambda token: self._model.continuation(lead, [token]))
+        for tokens, shares in zip(entries, followers, strict=True):
+            text = self._model.continuation(lead, list(tokens))
+            ending = sum(share for token, share in shares.items() if not joins(text, piece(token)))
+            self._ends[tokens] = max(ending / sum(shares.values()), _LOWEST_END_CHANCE)

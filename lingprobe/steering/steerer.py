@@ -127,7 +127,8 @@ class Steerer:
         bags = [{entry: weight for entry, weight in bag.items() if entry not in avoided} for bag in bags]
         if not all(bags):
             raise InputError("every word of a bag is also to be avoided")
-        spelled = [self._speller.spell(bag, any_case=bag is avoided) for bag in [*bags, avoided] if bag]
+        spell = partial(self._speller.spell, whole_words=settings.strength is not None)
+        spelled = [spell(bag, any_case=bag is avoided) for bag in [*bags, avoided] if bag]
         attributes = Attributes(spelled, bool(avoided), classifier, class_index, mask)
         if attributes and settings.strength is not None:
             attributes = replace(attributes, calibration=self._calibration)

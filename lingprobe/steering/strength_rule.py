@@ -16,13 +16,13 @@ from lingprobe.steering.perturbation import Perturbation, Plain
 from lingprobe.steering.settings import Settings
 
 # At strength 1, found by trial on the measures of bench/steering_quality.py.
-# A bag's pressure is the nats that a step adds. It climbs for every token without one of its entries.
-_FIRST_PRESSURE, _FIRST_CLIMB = 0.8, 0.06
-_EASED_PRESSURE, _EASED_CLIMB = 0.35, 0.01
-_HIGHEST_PRESSURE, _AVOIDING_PRESSURE = 3.0, 3.0
+# A bag's pressure is the nats that a step adds. It climbs by a factor for every token without one of its entries.
+_FIRST_PRESSURE, _FIRST_CLIMB = 0.7, 1.06
+_EASED_PRESSURE, _EASED_CLIMB = 0.28, 1.02
+_HIGHEST_PRESSURE, _AVOIDING_PRESSURE = 5.0, 3.0
 _FINISHING_PRESSURE = 5.0
 _WORTH_OF_AN_ENTRY = 5.0  # nats of divergence, for each unit of pressure
-_BAG_BUDGET, _HEAD_BUDGET = 0.12, 0.2  # nats of divergence that any token may have
+_BAG_BUDGET, _HEAD_BUDGET = 0.09, 0.2  # nats of divergence that any token may have
 _HEAD_LIFT = 8.0  # standard deviations
 _HEAD_UPKEEP = 0.04  # the share of a missing lift that each step after the first makes up
 _LONGEST_STEP = 30.0  # in units of the cache's own spread
@@ -39,7 +39,7 @@ class StrengthRule(Perturbation):
         self._climb = torch.full_like(self._pressure, _FIRST_CLIMB)
         self._signs = torch.ones_like(self._pressure[0])
         if attributes.avoid_last:
-            self._pressure[:, -1], self._climb[:, -1], self._signs[-1] = _AVOIDING_PRESSURE, 0, -1
+            self._pressure[:, -1], self._climb[:, -1], self._signs[-1] = _AVOIDING_PRESSURE, 1, -1
         self._direction = None if attributes.classifier is None else _unit_direction(attributes, calibration.states)
         self._first_length = cache.lengths.clamp_min(1)  # an empty cache cannot take a step
         sought = len(attributes.bags) > attributes.avoid_last
@@ -55,7 +55,7 @@ class StrengthRule(Perturbation):
     def follow(self, tokens: Tensor) -> None:
         used = self.tracker.follow(tokens)
         self._climb.masked_fill_(used, _EASED_CLIMB)
-        self._pressure.add_(self._climb).clamp_max_(_HIGHEST_PRESSURE).masked_fill_(used, _EASED_PRESSURE)
+        self._pressure.mul_(self._climb).clamp_max_(_HIGHEST_PRESSURE).masked_fill_(used, _EASED_PRESSURE)
 
     def iterate(self, steered: Step, plain: Plain) -> Tensor:
         loss, drop = torch.zeros_like(self.norms[0]), torch.zeros_like(self.norms[0])
