@@ -6,14 +6,14 @@ import numpy
 import pandas
 from matplotlib.figure import Figure
 
-from bench.steering_quality import POLES, TOPICS
+from bench.steering_quality import HARD_TOPIC, POLES, TOPICS
 
 COLOURS = {"plain": "grey", "published": "tab:red", "logit bonus": "tab:orange", "strength": "tab:blue"}
 
 
 def main(rows_file: str, plot_file: str) -> None:
     rows = pandas.read_csv(rows_file)
-    kinds = dict.fromkeys(TOPICS, "topics") | dict.fromkeys(POLES, "sentiment")
+    kinds = dict.fromkeys(TOPICS, "topics") | dict.fromkeys(POLES, "sentiment") | {HARD_TOPIC: HARD_TOPIC}
     rows["task"] = rows["attribute"].map(kinds).fillna("other topics")
     rows["control"] = rows["bag_word_rate"].fillna(rows["attribute_accuracy"])
     rows["log_perplexity"] = numpy.log(rows["perplexity"])
@@ -21,7 +21,9 @@ def main(rows_file: str, plot_file: str) -> None:
     means = groups[["control", "held_out_word_rate", "log_perplexity", "dist_2"]].mean()
     means = means.assign(samples=groups["samples"].sum(), perplexity=numpy.exp(means.pop("log_perplexity")))
     print(means.round(3).to_string())
-    panels = [(key, part.droplevel([0, 1])) for key, part in means.groupby(level=[0, 1]) if key[0] != "other topics"]
+    panels = [
+        (key, part.droplevel([0, 1])) for key, part in means.groupby(level=[0, 1]) if key[0] in ("topics", "sentiment")
+    ]
     figure = Figure(figsize=(4 * len(panels), 3.6), layout="constrained")
     for axes, ((task, model), part) in zip(figure.subplots(1, len(panels), sharey=True), panels[::-1], strict=True):
         cost = part["perplexity"] / part["perplexity"]["plain"]

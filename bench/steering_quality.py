@@ -24,6 +24,7 @@ GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 JUDGES = {GPT2: SMOL, SMOL: GPT2}
 TOPICS = ["computers", "legal", "military", "politics", "religion", "science", "space"]
 OTHER_TOPICS = ["kitchen", "monsters", "positive_words", "technology"]  # no constant was chosen on these
+HARD_TOPIC = "fantasy"  # 26 rare words
 LENGTH = 40
 # The commands in the README of run_pplm.py.
 PUBLISHED_BAG = {"stepsize": 0.03, "window_length": 5, "gm_scale": 0.99}
@@ -66,9 +67,9 @@ def topics(model: str, record: Record) -> None:
     methods |= {name: partial(generate, **options) for name, options in settings.items()}
     methods |= {f"logit bonus {bonus}": partial(with_logit_bonus, unsteered, prompts, bonus) for bonus in (3, 5)}
     for method, run in methods.items():
-        for seed, topic in enumerate(TOPICS + OTHER_TOPICS * (method in ("plain", "strength 1"))):
+        for seed, topic in enumerate(TOPICS + [*OTHER_TOPICS, HARD_TOPIC] * (method in ("plain", "strength 1"))):
             bag, related = (folder / f"{kind}/{topic}.txt" for kind in ("wordlists", "heldout-wordlists"))
-            source = bag if topic in (*TOPICS, "kitchen") else topic
+            source = bag if topic in (*TOPICS, "kitchen", HARD_TOPIC) else topic
             table = evaluator.evaluate(run(source, seed=seed), source, held_out=related if topic in TOPICS else None)
             record(model, method, topic, table)
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from lingprobe.errors import InputError
 
+_IN_A_FOLDER = ("results.csv", "probes.safetensors")
+
 
 def require_writable(folder: Path) -> None:
     """Fail now rather than after the work. Leaves nothing behind."""
@@ -18,16 +20,24 @@ def require_writable(folder: Path) -> None:
 
 
 def require_writable_file(path: Path, inputs: Iterable[str | os.PathLike[str] | None] = ()) -> None:
-    if path.is_dir():
+    if os.path.isdir(path):
         raise InputError(f"cannot write to {path}: it is a folder")
-    if path.exists() and any(name and os.path.exists(name) and path.samefile(name) for name in inputs):
+    # A folder that is read stands for the files of a report in it.
+    files = [file for name in inputs if name for file in (Path(name), *(Path(name, own) for own in _IN_A_FOLDER))]
+    if os.path.exists(path) and any(os.path.exists(file) and path.samefile(file) for file in files):
         raise InputError(f"cannot write to {path}: it is one of the inputs")
-    require_writable(path.parent)
+    with _explained(path):
+        if not _is_a_stream(path):
+            require_writable(path.resolve().parent)
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
     with _explained(path):
+        if _is_a_stream(path):
+            path.write_bytes(content)
+            return
+        path = path.resolve()  # a link keeps pointing to the file
+        draft = path.with_name(f".{uuid.uuid4().hex}.part")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("xb") as file:
@@ -38,6 +48,11 @@ def write_whole(path: Path, content: bytes) -> None:
         finally:
             with suppress(OSError):
                 draft.unlink()
+
+
+def _is_a_stream(path: Path) -> bool:
+    """Such as a pipe or /dev/stdout, which must not be replaced."""
+    return path.is_fifo() or path.is_char_device()
 
 
 @contextmanager

@@ -48,6 +48,17 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, content, message):
         read_bags(tmp_path / "bag")
 
 
+@pytest.mark.parametrize("line", ["reef, coral, shark", "reef,2", '"reef"', "reef;"])
+def test_a_list_or_a_spreadsheet_row_is_no_entry(tmp_path, line):
+    (tmp_path / "bag").write_text(f"Washington, D.C.\n1,000,000\n{line}")
+    with pytest.raises(InputError, match=":3: write one entry on each line"):
+        read_bags(tmp_path / "bag")
+
+
+def test_marks_are_part_of_a_word():
+    assert entry_pattern(read_bags([["कम", "cafe\u0301"]])[0]).findall("कमी कम café") == ["कम", "café"]
+
+
 def test_entries_are_found_whole():
     pattern = entry_pattern(["ice", "ice cream", "C++", "海洋"])
     assert pattern.findall("Nice ICE\ncream, iced C++; 在海洋里ice的") == ["ICE\ncream", "C++", "海洋", "ice"]

@@ -66,6 +66,11 @@ def test_ranking_drops_repetitive_samples():
     assert best([worse_loop, loop], [9, 1]) is loop
 
 
+def test_a_long_sample_is_not_repetitive_for_its_length():
+    long, short = (Sample("", "", ids, True) for ids in (list(range(50)) * 4, list(range(9))))
+    assert best([short, long], [0, 1]) is long
+
+
 def test_bag_scores_count_distinct_entries():
     scores = bag_scores(["a a a", "A b", "a b c", "b", ""], [{"a": 2, "b": 1}], {"c": 1})
     assert sorted(range(5), key=scores.__getitem__) == [2, 4, 3, 0, 1]

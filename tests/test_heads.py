@@ -76,6 +76,7 @@ def test_the_command_trains_a_head_that_steers(tiny_folder, labelled, tmp_path, 
     [
         ("a\tx\na\ty\n", {}, "only one class"),
         ("a\tx\nb\ty\n", {}, "too few"),
+        ("neg\tx\nNEG\ty\n", {}, ":2: the label 'NEG' is written 'neg'"),
         (None, {"classes": ["soft"]}, "each class of data once"),
         (None, {"default_class": "mute"}, "unknown class 'mute'"),
         (None, {"l2": -1}, "l2"),
@@ -87,9 +88,20 @@ def test_bad_training_input_is_refused_before_the_model_loads(labelled, tmp_path
         train_head("no such model", tmp_path / "data.tsv", **options)
 
 
+def test_a_spreadsheets_quotes_are_undone(tmp_path):
+    (tmp_path / "data.tsv").write_text('a\t"it was ""fine"""\nb\t"Fine," he said\nb\t"No"\n')
+    assert [row.text for row in read_labelled(tmp_path / "data.tsv")] == ['it was "fine"', '"Fine," he said', '"No"']
+
+
 def test_the_data_is_never_overwritten(labelled):
     with pytest.raises(InputError, match="one of the inputs"):
         train_head(tiny_pair(), labelled, out=labelled)
+
+
+def test_a_class_name_goes_before_a_number():
+    head = AttributeHead(HEAD.weight, HEAD.bias, ["1", "-1", "5"], default_class="5")
+    assert [head.class_index(label) for label in (1, "1", -1, "-1", 2, None)] == [0, 0, 1, 1, 2, 2]
+    assert AttributeHead(HEAD.weight, HEAD.bias, default_class=1).class_index("-1") == 1
 
 
 def test_run_pplms_files_are_read(tmp_path):
@@ -131,7 +143,7 @@ def test_bad_head_files_are_refused(tmp_path):
     HEAD.save(path)
     assert_close(AttributeHead.load(path).weight, HEAD.weight)
     path.write_bytes(path.read_bytes()[:-5])
-    refused("damaged")
+    refused("as a safetensors file")
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "openai-community/gpt2-medium"])

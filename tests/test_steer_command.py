@@ -1,13 +1,16 @@
 """`lingprobe steer` and `lingprobe evaluate`."""
 
 import json
+import os
+import re
 
 import pandas
 import pytest
 from tiny_steering import PROMPT, WORDS, tiny_steerer
 
-from lingprobe import InputError
+from lingprobe import InputError, Sample
 from lingprobe.cli.main import main
+from lingprobe.report.samples import SamplePrinter
 from lingprobe.steering.samples import load_samples, save_samples
 
 
@@ -56,6 +59,22 @@ def test_strength_is_the_default(run):
     assert run(line).out == run(f"{line} --strength 1").out != run(f"{line} --strength 2").out
 
 
+def test_a_repeated_option_adds_to_its_list(run):
+    line = "steer --verbosity verbose -B"
+    joined = run(f"{line} bag.txt;space --steer-heads 1,1 2,2").out
+    assert run(f"{line} bag.txt -B space --steer-heads 1,1 --steer-heads 2,2").out == joined
+
+
+def test_colours_follow_whole_entries_across_pieces(capsys):
+    printer = SamplePrinter(["tide pool", "war"], loss_detail=0)
+    for piece in " the", " tide", " pool", " war", "lock", " and", " war":
+        printer.write(piece)
+    printer.finish(Sample("", "", [], True))
+    assert (
+        re.sub(r"\x1b\[31m(.*?)\x1b\[0m", r"<\1>", capsys.readouterr().out) == " the <tide pool> warlock and <war>\n\n"
+    )
+
+
 def test_prompts_from_a_file(run, tmp_path):
     (tmp_path / "prompts.txt").write_bytes("\ufeffOne\r\n\r\n  [bold]Two\x1b[2J ".encode())
     printed = run("steer --prompts prompts.txt --avoid bag.txt --best-of 2 --steer-heads 1,1 2,3 --out out.jsonl").out
@@ -94,6 +113,17 @@ def test_evaluate_generates_matching_samples_or_reads_them(run, tiny_folder):
     made, read = (pandas.read_csv(name, index_col="condition") for name in ("made.csv", "read.csv"))
     assert (made.samples.tolist(), read.samples.tolist()) == ([6, 6], [1, 6])
     assert made.loc["steered"].tolist() == pytest.approx(read.loc["steered"].tolist())
+
+
+def test_links_and_pipes_are_written_through(tmp_path):
+    samples, link, pipe = [Sample("a", "b", [1], True)], tmp_path / "link", tmp_path / "pipe"
+    link.symlink_to("target")
+    save_samples(link, samples)
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        save_samples(pipe, samples)
+        assert reader.read() == (tmp_path / "target").read_bytes()
+    assert (link.is_symlink(), pipe.is_fifo()) == (True, True)
 
 
 def test_samples_survive_their_file(tmp_path):

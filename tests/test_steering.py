@@ -126,7 +126,7 @@ def test_a_token_step_can_be_replayed(family, rule, monkeypatch):
     """What a CUDA graph needs: the same calls on the same shapes and scalars, no waiting, and no new state."""
     steps = []
 
-    def recorded(step, device):
+    def recorded(step, decoder):
         def run():
             before = state_of(step.func.__self__)
             with Recorder() as recorder:

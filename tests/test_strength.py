@@ -52,7 +52,7 @@ def test_fusion_keeps_to_its_budget_unless_a_reward_pays():
 @pytest.mark.parametrize("rule", [{"stepsize": 0.1}, {}])
 def test_only_the_chosen_heads_change(rule, monkeypatch):
     batches = []
-    monkeypatch.setattr(generation, "replayable", lambda step, device: batches.append(step.func.__self__) or step)
+    monkeypatch.setattr(generation, "replayable", lambda step, decoder: batches.append(step.func.__self__) or step)
     tiny_steerer("llama").generate(PROMPT, [WORDS], steer_heads=[(1, 2), "2,3"], length=2, **rule)
     steered, plain = batches[0]._cache.entries[..., 0, :].unbind(2)
     assert (steered != plain).any(3).any(1).tolist() == [[True, False], [False, True]]
@@ -77,6 +77,8 @@ def test_probe_and_then_steer(tiny_folder, tmp_path, capsys):
         assert main(steer + heads) == 0
         outputs.append(capsys.readouterr().out)
     assert outputs[0] == outputs[1]
+    with pytest.raises(InputError, match="probe the model that you steer"):
+        tiny_steerer("llama").check(PROMPT, [WORDS], steer_heads=best_heads(tmp_path, 2))
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +88,13 @@ def real(hub):
 
 def rate(samples, entries):
     return fmean(bool(entry_pattern(entries).search(sample.text)) for sample in samples)
+
+
+def test_a_topic_brings_related_words(real):
+    related = real._thesaurus.related(dict.fromkeys(OCEAN, 1), {"sea": 1})
+    assert len({"ships", "boat", "waters", "beach", "shore", "oceans", "islands"} & set(related)) >= 4
+    assert not {"sea", *OCEAN} & set(related)
+    assert not real._thesaurus.related(dict.fromkeys(OCEAN[:3], 1), {})
 
 
 def test_the_start_of_other_words_counts_for_little(real):

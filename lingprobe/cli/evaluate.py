@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lingprobe import defaults
-from lingprobe.cli.generation import Generation, add_generation_options
+from lingprobe.cli.generation import Generation, Joined, add_generation_options
 from lingprobe.errors import InputError
 from lingprobe.files import write_whole
 from lingprobe.steering.bags import read_bags
@@ -18,7 +18,7 @@ _SENTIMENT_POLES = {"0": "positive", "1": "negative", "2": "positive", "3": "neg
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--samples", metavar="FILE", help="score this file from `steer --out`, and generate nothing")
-    add("--held_out", "--held-out", metavar="BAGS", help="related words that are not in the bags")
+    add("--held_out", "--held-out", action=Joined, metavar="BAGS", help="related words that are not in the bags")
     add("--judge", metavar="M", help=f"gives the perplexity (default: {' or else '.join(defaults.JUDGES)})")
     add("--classifier", metavar="M", help=f"a text classifier (for -D sentiment: {defaults.SENTIMENT_CLASSIFIER})")
     add("--label", metavar="CLASS", help="the classifier's class that counts as a hit (default: --class_label)")
@@ -44,6 +44,8 @@ def run(**options: Any) -> None:
     if options["out"] is not None:
         write_whole(Path(options["out"]), table.assign(format_version=FORMAT_VERSION).to_csv().encode())
     print(table.round(3).astype(object).rename_axis(None).T.to_string())
+    if options["discrim"] is not None and classifier is None:
+        print("To measure the head's attribute too, give --classifier and --label.")
 
 
 def _classifier(options: dict[str, Any]) -> tuple[str | None, str | None]:
@@ -53,6 +55,8 @@ def _classifier(options: dict[str, Any]) -> tuple[str | None, str | None]:
         steered_to = _SENTIMENT_POLES.get(steered_to, steered_to.removeprefix("very_"))
         if steered_to in _SENTIMENT_POLES.values():
             classifier = classifier or defaults.SENTIMENT_CLASSIFIER
+    if classifier and label is None and steered_to is not None and steered_to.lstrip("-").isdecimal():
+        raise InputError("the head's class numbers need not be the classifier's: give --label")
     return classifier, steered_to if label is None and classifier else label
 
 

@@ -1,6 +1,7 @@
 """What `lingprobe steer` and `lingprobe evaluate` share: their options, and the generation that those describe."""
 
 import argparse
+import os
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,14 @@ _FILES = ("prompts", "discrim", "discrim_weights", "discrim_meta", "samples")
 _FILE_LISTS = ("bag_of_words", "avoid", "held_out")
 
 
+class Joined(argparse.Action):
+    """A repeated option adds to its list."""
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, values if earlier is None else f"{earlier};{values}")
+
+
 def add_generation_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--pretrained_model", "-M", "--model", default=defaults.STEERED_MODEL, metavar="M", help="default: %(default)s")
@@ -31,8 +40,14 @@ def add_generation_options(parser: argparse.ArgumentParser) -> None:
     source("--prompts", metavar="FILE", help="one prompt on each line")
     add("--uncond", action="store_true", help="start from no prompt")
     add("--chat", action="store_true", help="send the prompt as a user's turn, through the model's template")
-    add("--bag_of_words", "-B", metavar="BAGS", help=f"files or topics, joined by ';'. Topics: {', '.join(TOPICS)}")
-    add("--avoid", metavar="BAGS", help="files or topics to steer away from")
+    add(
+        "--bag_of_words",
+        "-B",
+        action=Joined,
+        metavar="BAGS",
+        help=f"files or topics, joined by ';'. Topics: {', '.join(TOPICS)}",
+    )
+    add("--avoid", action=Joined, metavar="BAGS", help="files or topics to steer away from")
     heads = ", ".join(defaults.HEADS)
     add(
         "--discrim", "-D", metavar="HEAD", help=f"{heads}, a file from train-head, or generic with the next two options"
@@ -55,7 +70,14 @@ def add_generation_options(parser: argparse.ArgumentParser) -> None:
             )
     add("--window", choices=WINDOWS, default=Settings.window, help="which entries it covers (default: %(default)s)")
     add("--decay", action="store_true", help="weigh the window's entries from 1/w up to 1")
-    add("--steer-heads", "--steer_heads", nargs="+", metavar="K,H", help="only these heads, or a probe result's best")
+    add(
+        "--steer-heads",
+        "--steer_heads",
+        action="extend",
+        nargs="+",
+        metavar="K,H",
+        help="only these heads, or a probe result's best",
+    )
     add("--top-heads", type=int, metavar="N", help=f"how many of the result's heads (default: {defaults.TOP_HEADS})")
     add("--heads-task", metavar="TASK", help="the task that ranks them, if the result has several")
     add("--sample", action="store_true", help="sample, as several samples imply; the default is greedy")
@@ -81,7 +103,9 @@ class Generation:
         self.machine = {"device": "cpu" if options["no_cuda"] else options["device"], "dtype": options["dtype"]}
         if options["out"] is not None:
             listed = [part.strip() for name in _FILE_LISTS for part in (options.get(name) or "").split(";")]
-            require_writable_file(Path(options["out"]), [*listed, *map(options.get, _FILES)])
+            require_writable_file(
+                Path(options["out"]), [*listed, *map(options.get, _FILES), *(options["steer_heads"] or ())]
+            )
 
     def prepare(self) -> None:
         """Load the model, and refuse what only it can show to be wrong."""
@@ -108,7 +132,7 @@ class Generation:
 
         options = self._options
         heads, count, task = options["steer_heads"], options["top_heads"], options["heads_task"]
-        if heads and len(heads) == 1 and Path(heads[0]).exists():
+        if heads and len(heads) == 1 and os.path.exists(heads[0]):
             heads = best_heads(heads[0], defaults.TOP_HEADS if count is None else count, task)
         elif count is not None or task is not None:
             raise InputError("--top-heads and --heads-task need --steer-heads with the folder of a probe result")
@@ -116,7 +140,7 @@ class Generation:
             "bag_of_words": options["bag_of_words"],
             "avoid": options["avoid"],
             "discrim": open_head(options["discrim"], options["discrim_weights"], options["discrim_meta"]),
-            "class_label": None if options["class_label"] == "-1" else options["class_label"],  # as in run_pplm.py
+            "class_label": options["class_label"],
             "steer_heads": heads,
         }
 

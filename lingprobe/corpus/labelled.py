@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from lingprobe.errors import InputError
 _LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "sentiment", "tag", "topic")
 _TEXT_HEADINGS = ("text", "sentence", "content", "review", "headline", "document", "comment", "tweet")
 _CSV_DELIMITERS = ",;\t"
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 _QUOTED_CELLS = re.compile(r'"[^\t]*"(\t"[^\t]*")+')
 
 
@@ -41,7 +43,7 @@ def read_labelled(path: str | Path) -> list[LabelledText]:
     # In label<TAB>text, a later tab belongs to the text, unless every line has one: that is a third column.
     tabs_are_text = not is_csv and width == 2 and any(len(record.cells) == 2 for record in records)
     label_column, text_column = columns or (0, 1)
-    texts = []
+    texts, spellings = [], dict[str, str]()
     for line, cells in body:
         if tabs_are_text and text_column == 1:
             cells = [cells[0], "\t".join(cells[1:])]
@@ -52,6 +54,11 @@ def read_labelled(path: str | Path) -> list[LabelledText]:
         if not (label and text):
             layout = "label,text" if is_csv else "label<TAB>text"
             raise InputError(f"{path}:{line}: expected {layout}, but the {'text' if label else 'label'} is missing")
+        if (spelling := spellings.setdefault(unicodedata.normalize("NFC", label).casefold(), label)) != label:
+            raise InputError(f"{path}:{line}: the label {label!r} is written {spelling!r} on an earlier line")
+        # Spreadsheets quote a text that holds quotes, and double those, also between tabs.
+        if not is_csv and '""' in text and _QUOTED_CELL.fullmatch(text):
+            text = text[1:-1].replace('""', '"')
         texts.append(LabelledText(label, text))
     if not columns and len({own.label for own in texts}) > 2 * len({own.text for own in texts}):
         raise InputError(

@@ -44,9 +44,9 @@ class Decoder:
         self._model = cast(Any, working_copy(model, device, dtype, partial(FrozenLinear, operations)))
         if operations.name == "numba" and self._weight_dtype == torch.bfloat16:
             self._model.float()  # only its products gain from bf16, and they round their own inputs
-        config, self._embeddings = self._model.config, self._model.get_input_embeddings()
+        config, self.embeddings = self._model.config, self._model.get_input_embeddings()
         config._attn_implementation = "lingprobe"
-        self.vocabulary, self.width = self._embeddings.weight.shape
+        self.vocabulary, self.width = self.embeddings.weight.shape
         self.context: int = config.max_position_embeddings
         self.layers: int = config.num_hidden_layers
         self.heads: int = config.num_attention_heads
@@ -55,7 +55,7 @@ class Decoder:
 
     def fingerprint(self) -> Tensor:
         """A few of the model's embeddings, which tell it from other models."""
-        return self._embeddings.weight[:: max(self.vocabulary // 16, 1), :32][:16].detach().float().cpu().contiguous()
+        return self.embeddings.weight[:: max(self.vocabulary // 16, 1), :32][:16].detach().float().cpu().contiguous()
 
     def cache_bytes(self, entries: int) -> int:
         return 4 * self.layers * 2 * self.kv_heads * entries * self._head_width
@@ -126,13 +126,13 @@ class Decoder:
         """Run each row's next token. With a `window`, a backward pass from the result fills it."""
         with torch.set_grad_enabled(window is not None):
             attention = OneToken(self.operations, cache, window)
-            hidden = self._body(self._embeddings(tokens[:, None]), cache.lengths[:, None], attention).squeeze(1)
+            hidden = self._body(self.embeddings(tokens[:, None]), cache.lengths[:, None], attention).squeeze(1)
             return Step(self._logits(hidden), hidden)
 
     def look_ahead(self, probabilities: Tensor, cache: KVCache, steps: int) -> Tensor:
         """The summed hidden states of `steps` further tokens, each the expected embedding. Differentiable."""
-        expected = apply_linear(probabilities.to(self._embeddings.weight.dtype), *self._embedding_products)
-        inputs = (expected * getattr(self._embeddings, "embed_scale", 1))[:, None].expand(-1, steps, -1)
+        expected = apply_linear(probabilities.to(self.embeddings.weight.dtype), *self._embedding_products)
+        inputs = (expected * getattr(self.embeddings, "embed_scale", 1))[:, None].expand(-1, steps, -1)
         nowhere = WindowGradient(cache.entries[:, :, :0], recent=False)
         attention = OneToken(self.operations, cache, nowhere) if steps == 1 else SeveralTokens(cache)
         return self._body(inputs, cache.lengths[:, None] + torch.arange(steps, device=self.device), attention).sum(1)
@@ -142,7 +142,7 @@ class Decoder:
         """From the vocabulary to an embedding, and back. A tied head has both laid out already."""
         head = self._model.get_output_embeddings()
         if not self._tied:
-            head = FrozenLinear(self.operations, self._embeddings.weight.to(self._weight_dtype), None)
+            head = FrozenLinear(self.operations, self.embeddings.weight.to(self._weight_dtype), None)
         return head.transposed, head.product
 
     def _read(self, texts: Sequence[Sequence[int]], attention: Attention) -> Tensor:
@@ -150,11 +150,11 @@ class Decoder:
         lengths = [len(tokens) for tokens in texts]
         padded = torch.tensor([[*tokens, *[0] * (max(lengths) - len(tokens))] for tokens in texts], device=self.device)
         positions = torch.arange(max(lengths), device=self.device)[None]
-        hidden = self._body(self._embeddings(padded), positions, attention)
+        hidden = self._body(self.embeddings(padded), positions, attention)
         return hidden.masked_fill_((positions >= padded.new_tensor(lengths)[:, None])[..., None], 0)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        logits = self._model.get_output_embeddings()(hidden.to(self._embeddings.weight.dtype)).float()
+        logits = self._model.get_output_embeddings()(hidden.to(self.embeddings.weight.dtype)).float()
         softcap = getattr(self._model.config, "final_logit_softcapping", None)
         return (logits / softcap).tanh() * softcap if softcap else logits
 

@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from lingprobe.errors import InputError
-from lingprobe.files import write_whole
 from lingprobe.probing.scores import Cell
 from lingprobe.probing.structure import TreeProbes, TreeTask
 from lingprobe.solvers.grid import ProbeGrid
+from lingprobe.tensor_files import read_tensors, write_tensors
 
 FILE_NAME = "probes.safetensors"
 _FORMAT, _VERSION = "lingprobe-probes", "1"
@@ -39,8 +37,7 @@ def write_probes(path: Path, stored: StoredProbes) -> None:
         for field, tensor in vars(grid).items()
     }
     facts = {name: value for name, value in vars(stored).items() if name not in ("signature", "grids")}
-    metadata = {"format": _FORMAT, "format_version": _VERSION, "facts": json.dumps(facts)}
-    write_whole(path, save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, metadata))
+    write_tensors(path, _FORMAT, _VERSION, tensors, {"facts": json.dumps(facts)})
 
 
 def read_probes(path: str | os.PathLike[str]) -> StoredProbes:
@@ -48,15 +45,8 @@ def read_probes(path: str | os.PathLike[str]) -> StoredProbes:
     path = Path(path, FILE_NAME) if os.path.isdir(path) else Path(path)
     if not path.is_file():
         raise InputError(f"cannot read {path}: no such file")
-    try:
-        with safe_open(path, framework="pt") as file:
-            metadata, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.offset_keys()}
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"cannot read {path} as a safetensors file: {error}") from error
-    if metadata.get("format") != _FORMAT:
-        raise InputError(f"{path} does not hold probes; `lingprobe probe` writes them to {FILE_NAME}")
-    if (version := metadata.get("format_version")) != _VERSION:
-        raise InputError(f"{path} has format version {version}, but this lingprobe reads {_VERSION}; upgrade it")
+    otherwise = f"does not hold probes; `lingprobe probe` writes them to {FILE_NAME}"
+    tensors, metadata = read_tensors(path, _FORMAT, _VERSION, otherwise)
     try:
         facts = json.loads(metadata["facts"])
         cells = [[Cell(*cell) for cell in grid] for grid in facts.pop("cells")]

@@ -18,7 +18,7 @@ class SamplePrinter:
     """
 
     def __init__(self, marked: Collection[str], loss_detail: int) -> None:
-        self._loss_detail = loss_detail
+        self._loss_detail, self._waiting = loss_detail, ""
         self._console = Console(soft_wrap=True, force_terminal=True if marked else None)
         self._pattern = entry_pattern(marked) if marked else None
 
@@ -28,13 +28,15 @@ class SamplePrinter:
 
     def write(self, piece: str) -> None:
         shown = printable(piece, keep="\n\t")
-        if self._pattern:
-            text = Text(shown)
-            text.highlight_regex(self._pattern, "red")
-            self._console.print(text, end="")
-        else:
+        if not self._pattern:
             sys.stdout.write(shown)
             sys.stdout.flush()
+            return
+        # An entry can run over several pieces, so coloured text comes a line at a time.
+        lines, newline, self._waiting = (self._waiting + shown).rpartition("\n")
+        text = Text(lines + newline)
+        text.highlight_regex(self._pattern, "red")
+        self._console.print(text, end="")
 
     def finish(self, sample: Sample) -> None:
         self.write("\n")

@@ -16,6 +16,7 @@ class Attributes:
     classifier: Callable[[Tensor], Tensor] | None = None  # mean hidden state -> class logits
     class_index: int = 0
     head_mask: Tensor | None = None  # [layers, kv heads]: 1 where the cache may change
+    related: int = 0  # how many of the first bags hold words that are only related to those asked for
     calibration: Calibration | None = None  # if `strength` sizes the steps
 
     def __bool__(self) -> bool:

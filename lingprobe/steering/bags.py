@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
@@ -15,7 +16,9 @@ _FOLDER = Path(__file__).with_name("topics")
 TOPICS = sorted(path.stem for path in _FOLDER.glob("*.txt"))
 # Scripts written without spaces: Thai to Myanmar, Khmer, and those of Chinese and Japanese.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u3190-\u9fff\uf900-\ufaff\uff00-\uff9f\U00020000-\U0003ffff"
-_LETTER = rf"[^\W{_UNSPACED}]"
+# `\w` leaves out combining accents, and the vowel signs of Indian scripts.
+_MARKS = "".join(filter(lambda sign: unicodedata.category(sign)[0] == "M", map(chr, range(0x300, 0xE00))))
+_LETTER = rf"(?:[^\W{_UNSPACED}]|[{_MARKS}])"
 
 Bag = dict[str, float]  # entry -> weight
 BagPart = str | os.PathLike[str] | Mapping[str, float] | Iterable[str]
@@ -72,7 +75,7 @@ def _read_bag(part: BagPart, number: int) -> Bag:
         if not (isinstance(weight, Real) and 0 < float(weight) < math.inf):
             raise InputError(f"{place}: the weight of {entry!r} must be a number above 0, not {weight!r}")
         if entry.strip():
-            bag.setdefault(" ".join(entry.split()), float(weight))
+            bag.setdefault(" ".join(unicodedata.normalize("NFC", entry).split()), float(weight))
     if not bag:
         raise InputError(f"the bag {name} is empty")
     return bag
@@ -81,8 +84,12 @@ def _read_bag(part: BagPart, number: int) -> Bag:
 def _file_entries(path: Path) -> Iterable[tuple[str, str, float | str]]:
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         entry, _, weight = line.strip().partition("\t")
-        if not re.match(r"#+(\s|$)", entry):  # a hashtag is an entry
-            yield f"{path}:{number}", entry, _number(weight) if weight else 1.0
+        if re.match(r"#+(\s|$)", entry):  # a hashtag is an entry
+            continue
+        # A list on one line, or a spreadsheet's row, would pass for one strange phrase.
+        if re.fullmatch(r'".*"|.*[,;]|.*\D[,;] ?[\d.]+|(.*[^\d][,;]){2}.*', entry) and re.search(r"\w", entry):
+            raise InputError(f"{path}:{number}: write one entry on each line, unquoted, and any weight after a tab")
+        yield f"{path}:{number}", entry, _number(weight) if weight else 1.0
 
 
 def _number(text: str) -> float | str:

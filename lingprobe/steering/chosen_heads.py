@@ -1,7 +1,6 @@
 """Steering through some attention heads only."""
 
 import os
-import re
 from collections.abc import Iterable
 from numbers import Integral
 from pathlib import Path
@@ -13,16 +12,28 @@ from torch import Tensor
 from lingprobe import defaults
 from lingprobe.errors import InputError, require_choice
 from lingprobe.models.decoder import Decoder
+from lingprobe.probing.plan import parse_heads
+from lingprobe.probing.probe_file import FILE_NAME, read_probes
 
 HeadList = Iterable[tuple[int, int] | str]
 _COLUMNS = {"task", "condition", "layer", "head", "validation"}
 
 
+class ProbedHeads(list[tuple[int, int]]):
+    """Heads that remember whose they are, since their numbers mean nothing in another model."""
+
+    model: str | None = None
+
+
 def head_mask(heads: HeadList, decoder: Decoder) -> Tensor:
     """[layers, kv heads]. Heads count from 1, as in a probe's results; each stands for its key/value group."""
+    probed = heads.model if isinstance(heads, ProbedHeads) else None
+    if probed is not None and Path(probed).name != Path(decoder.name).name:
+        raise InputError(
+            f"these heads are from a probe of {probed}, not {decoder.name}; probe the model that you steer"
+        )
     mask = torch.zeros(decoder.layers, decoder.kv_heads, dtype=torch.float32)
-    for item in heads.split() if isinstance(heads, str) else heads:
-        layer, head = _numbers(item)
+    for layer, head in parse_heads("steer_heads", heads.split() if isinstance(heads, str) else list(heads))[0]:
         if not (1 <= layer <= decoder.layers and 1 <= head <= decoder.heads):
             extent = f"layers 1 to {decoder.layers} and heads 1 to {decoder.heads}"
             raise InputError(f"there is no head {layer},{head}: the model has {extent}")
@@ -47,14 +58,16 @@ def best_heads(result: Any, count: int = defaults.TOP_HEADS, task: str | None = 
     if not (isinstance(count, Integral) and 1 <= count <= len(rows)):
         raise InputError(f"the number of heads must be from 1 to {len(rows)}, not {count!r}")
     best = rows.nlargest(count, "validation")
-    return [(int(layer), int(head)) for layer, head in zip(best["layer"], best["head"], strict=True)]
+    heads = ProbedHeads((int(layer), int(head)) for layer, head in zip(best["layer"], best["head"], strict=True))
+    heads.model = _probed_model(result)
+    return heads
 
 
-def _numbers(item: Any) -> tuple[int, int]:
-    text = item if isinstance(item, str) or not isinstance(item, Iterable) else ",".join(map(str, item))
-    if not (match := re.fullmatch(r"([0-9]{1,6}), ?([0-9]{1,6})", str(text))):
-        raise InputError(f"{item!r} is neither a layer and a head, such as 4,2, nor the folder of a probe's result")
-    return int(match[1]), int(match[2])
+def _probed_model(result: Any) -> str | None:
+    if not isinstance(result, str | os.PathLike):
+        return getattr(result, "model", None)
+    file = Path(result if os.path.isdir(result) else Path(result).parent, FILE_NAME)
+    return read_probes(file).model if file.exists() else None
 
 
 def _read_table(path: Path) -> Any:

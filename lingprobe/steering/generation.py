@@ -47,7 +47,7 @@ def run_batch(
 ) -> list[Continuation]:
     """`watch` is told how many steps were just taken or spared, and every sample's tokens so far."""
     batch = Batch(decoder, requests, attributes, settings)
-    steps = {perturb: replayable(partial(batch.advance, perturb), decoder.device) for perturb in (True, False)}
+    steps = {perturb: replayable(partial(batch.advance, perturb), decoder) for perturb in (True, False)}
     texts: list[list[int]] = [[] for _ in requests]
     done = 0
     while done < settings.length:

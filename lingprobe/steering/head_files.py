@@ -5,21 +5,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from lingprobe.corpus.text_files import read_text
 from lingprobe.errors import InputError
+from lingprobe.tensor_files import read_tensors, write_tensors
 
 _FORMAT, _FORMAT_VERSION = "lingprobe-attribute-head", "1"
 _TENSORS, _FACTS = ("weight", "bias", "fingerprint"), ("classes", "default_class", "model", "accuracy")
 
 
-def encode_head(head: Any) -> bytes:
-    tensors = {name: value.cpu().contiguous() for name in _TENSORS if (value := getattr(head, name)) is not None}
-    facts = {name: json.dumps(getattr(head, name)) for name in _FACTS}
-    return safetensors.torch.save(tensors, facts | {"format": _FORMAT, "format_version": _FORMAT_VERSION})
+def write_head(path: Path, head: Any) -> None:
+    tensors = {name: value for name in _TENSORS if (value := getattr(head, name)) is not None}
+    write_tensors(path, _FORMAT, _FORMAT_VERSION, tensors, {name: json.dumps(getattr(head, name)) for name in _FACTS})
 
 
 def read_head(path: Path, meta: Path | None) -> dict[str, Any]:
@@ -35,20 +34,11 @@ def read_head(path: Path, meta: Path | None) -> dict[str, Any]:
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
+    otherwise = "is not an attribute head; `lingprobe train-head` makes one"
+    tensors, facts = read_tensors(path, _FORMAT, _FORMAT_VERSION, otherwise)
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            facts, names = file.metadata() or {}, file.keys()
-            tensors = {name: file.get_tensor(name).clone() for name in _TENSORS if name in names}
-    except safetensors.SafetensorError as error:
-        raise InputError(f"{path} is damaged: {error}") from error
-    if facts.get("format") != _FORMAT:
-        raise InputError(f"{path} is not an attribute head; lingprobe train-head makes one")
-    if facts.get("format_version") != _FORMAT_VERSION:
-        raise InputError(f"{path} has format version {facts.get('format_version')}; upgrade lingprobe to read it")
-    try:
-        return (
-            {"weight": tensors["weight"], "bias": tensors["bias"]} | tensors | {n: json.loads(facts[n]) for n in _FACTS}
-        )
+        parts = {"weight": tensors["weight"], "bias": tensors["bias"], "fingerprint": tensors.get("fingerprint")}
+        return parts | {name: json.loads(facts[name]) for name in _FACTS}
     except (KeyError, ValueError) as error:
         raise InputError(f"{path} is damaged: {error}") from error
 

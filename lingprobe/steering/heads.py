@@ -12,9 +12,8 @@ from torch import Tensor
 
 from lingprobe import defaults
 from lingprobe.errors import InputError
-from lingprobe.files import write_whole
 from lingprobe.models.decoder import Decoder
-from lingprobe.steering.head_files import encode_head, read_head
+from lingprobe.steering.head_files import read_head, write_head
 
 _FOLDER = Path(__file__).with_name("trained_heads")
 # Wide enough for 16-bit rounding and light fine-tuning. Unrelated models differ by more than 1.
@@ -53,12 +52,13 @@ class AttributeHead:
         return cls(**read_head(Path(path), None if meta is None else Path(meta)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_whole(Path(path), encode_head(self))
+        write_head(Path(path), self)
 
     def class_index(self, label: str | int | None) -> int:
-        """`label` is a class's name or number, or None for the head's default."""
-        wanted = self.default_class if label is None else label
-        index: object = self.classes.get(wanted, wanted) if isinstance(wanted, str) else wanted
+        """`label` is a class's name or number, or None or -1 for the head's default. Names come first."""
+        is_given = label is not None and (str(label) != "-1" or "-1" in self.classes)
+        wanted = label if is_given else self.default_class
+        index: object = self.classes.get(str(wanted), wanted)
         if isinstance(index, str) and index.isdecimal():
             index = int(index)
         if isinstance(index, Integral) and 0 <= int(index) < len(self.weight):

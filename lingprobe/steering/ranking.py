@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from lingprobe.steering.bags import Bag, entry_pattern
@@ -9,6 +10,8 @@ from lingprobe.steering.samples import Sample
 
 # Of the mean of Dist-1, Dist-2 and Dist-3, as in Dathathri et al. (2020).
 _REPETITIVE_BELOW = 0.85
+_STRETCH = 40  # tokens; even people's writing repeats itself more, the longer it runs
+_AS_VARIED = 0.05
 
 
 def bag_scores(texts: Sequence[str], bags: Sequence[Bag], avoided: Bag) -> list[float]:
@@ -24,7 +27,16 @@ def bag_scores(texts: Sequence[str], bags: Sequence[Bag], avoided: Bag) -> list[
 
 
 def best(candidates: Sequence[Sample], scores: Sequence[float]) -> Sample:
-    """The highest score among those that are not repetitive or, if all are, the least repetitive."""
-    variety = [fmean(sample.distinct(n) for n in (1, 2, 3)) if sample.token_ids else 0.0 for sample in candidates]
-    ranks = zip((min(share, _REPETITIVE_BELOW) for share in variety), scores, variety, strict=True)
-    return max(zip(ranks, candidates, strict=True), key=lambda pair: pair[0])[1]
+    """The highest score among those that are not repetitive or, if all are, among the least repetitive."""
+    varieties = [_variety(sample) for sample in candidates]
+    least = _REPETITIVE_BELOW if max(varieties) >= _REPETITIVE_BELOW else max(varieties) - _AS_VARIED
+    fit = [index for index, variety in enumerate(varieties) if variety >= least]
+    return candidates[max(fit, key=lambda index: (scores[index], varieties[index]))]
+
+
+def _variety(sample: Sample) -> float:
+    if not (tokens := sample.token_ids):
+        return 0.0
+    starts = range(0, max(len(tokens) - _STRETCH // 2, 1), _STRETCH // 2)
+    stretches = [replace(sample, token_ids=tokens[start : start + _STRETCH]) for start in starts]
+    return fmean(stretch.distinct(n) for stretch in stretches for n in (1, 2, 3))

@@ -4,10 +4,13 @@ from collections.abc import Callable
 
 import torch
 
+from lingprobe.models.decoder import Decoder
 
-def replayable(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+
+def replayable(step: Callable[[], None], decoder: Decoder) -> Callable[[], None]:
     """`step` must work on fixed buffers. Each call of the result runs it exactly once."""
-    return _Replay(step, device) if device.type == "cuda" else step
+    is_plain = decoder.device.type != "cuda" or decoder.operations.name == "reference"
+    return step if is_plain else _Replay(step, decoder.device)
 
 
 class _Replay:
@@ -29,6 +32,7 @@ class _Replay:
                 return
             if self._graph is None:
                 self._graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(self._graph, stream=self._stream):  # records the step, and does not run it
+                # This records the step, and does not run it. Other threads may go on using the card.
+                with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
                     self._step()
             self._graph.replay()

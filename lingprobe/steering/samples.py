@@ -12,6 +12,7 @@ from lingprobe.files import write_whole
 
 FORMAT_VERSION = 1
 _REQUIRED = {"prompt": str, "text": str, "token_ids": list, "steered": bool}
+_OPTIONAL = {"loss": list, "model": str, "chat": bool}
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def _parsed(line: str, place: str) -> Sample:
         raise InputError(f"{place}: expected a JSON object")
     if (version := record.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(f"{place}: format version {version!r}; upgrade lingprobe to read it")
-    for name, kind in _REQUIRED.items():
+    for name, kind in (_REQUIRED | {name: kind for name, kind in _OPTIONAL.items() if name in record}).items():
         if not isinstance(record.get(name), kind):
             raise InputError(f"{place}: {name} is missing, or is not a {kind.__name__}")
     if not all(isinstance(token, int) for token in record["token_ids"]):

@@ -42,6 +42,8 @@ class Speller:
             opening = entry[0].upper() + entry[1:]
             others = (_LEAD, form.lower()), (_LEAD, form.removesuffix(entry) + opening), (f"{_LEAD}\n", opening)
             forms += [(entry, *other) for other in others]
+        if whole_words and all(entry.istitle() for entry in bag):  # a list may be capitalised for its looks alone
+            forms += [(entry, before, form.lower()) for entry, before, form in forms]
         leads = dict(zip((_LEAD, f"{_LEAD}\n"), self._model.tokenize([_LEAD, f"{_LEAD}\n"]), strict=True))
         encoded = self._model.tokenize([before + form for _, before, form in forms])
         weights: dict[tuple[int, ...], float] = {}

@@ -21,6 +21,7 @@ from lingprobe.steering.chosen_heads import HeadList, head_mask
 from lingprobe.steering.generation import plan_batches, run_batch
 from lingprobe.steering.heads import HeadSource, head_for, open_head
 from lingprobe.steering.ranking import bag_scores, best
+from lingprobe.steering.related_words import Thesaurus
 from lingprobe.steering.samples import Sample
 from lingprobe.steering.settings import Settings
 from lingprobe.steering.spelling import Speller
@@ -119,26 +120,31 @@ class Steerer:
                 partial(functional.linear, weight=weight, bias=bias),
                 head.class_index(class_label),
             )
-        elif class_label is not None:
+        elif class_label not in (None, -1, "-1"):  # run_pplm.py gives none as -1
             raise InputError("class_label needs an attribute head: give discrim")
         requests = self._requests(prompts, settings, looks_ahead=classifier is not None)
         mask = None if steer_heads is None else head_mask(steer_heads, self._decoder)
-        # Bags lose the words to avoid. One with nothing else in it contradicts itself.
-        bags = [{entry: weight for entry, weight in bag.items() if entry not in avoided} for bag in bags]
+        unwanted = {entry.casefold() for entry in avoided}
+        bags = [{entry: weight for entry, weight in bag.items() if entry.casefold() not in unwanted} for bag in bags]
         if not all(bags):
             raise InputError("every word of a bag is also to be avoided")
-        spell = partial(self._speller.spell, whole_words=settings.strength is not None)
-        spelled = [spell(bag, any_case=bag is avoided) for bag in [*bags, avoided] if bag]
-        attributes = Attributes(spelled, bool(avoided), classifier, class_index, mask)
-        if attributes and settings.strength is not None:
-            attributes = replace(attributes, calibration=self._calibration)
+        by_strength = settings.strength is not None
+        related = [words for bag in bags if by_strength and (words := self._thesaurus.related(bag, avoided))]
+        spelled = [self._speller.spell(bag, bag is avoided, by_strength) for bag in [*related, *bags, avoided] if bag]
+        attributes = Attributes(spelled, bool(avoided), classifier, class_index, mask, len(related))
         if not attributes and (settings.best_of > 1 or mask is not None):
             raise InputError("best_of and steer_heads need something to steer by: a bag, words to avoid or a head")
+        if attributes and by_strength:
+            attributes = replace(attributes, calibration=self._calibration)
         return _Job(prompts, requests, bags, avoided, attributes, settings)
 
     @cached_property
     def _calibration(self) -> Calibration:
         return calibrate(self._model)
+
+    @cached_property
+    def _thesaurus(self) -> Thesaurus:
+        return Thesaurus(self._model)
 
     def _requests(self, prompts: list[str], settings: Settings, looks_ahead: bool) -> list[Request]:
         if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
