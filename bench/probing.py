@@ -31,21 +31,23 @@ Split = dict[str, Tensor]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="leave out scikit-learn and the dense penalty search")
-    quick, device = parser.parse_args().quick, resolve_device(None)
+    parser.add_argument("--task", choices=PROBES, help="only this task")
+    options, device = parser.parse_args(), resolve_device(None)
+    quick, cases = options.quick, [case for case in CASES if options.task in (None, case[0])]
     print(machine(device))
     train, test = extract(device)
     print("\n| Case | Method | Seconds | Over lingprobe's | Mean test score |\n|---|---|---|---|---|")
-    for task, grid in CASES:
+    for task, grid in cases:
         compare_speed(task, grid, train, test, quick)
     print("\n| Case | Extra memory over the activations' size: fixed l2 | auto |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1, None, (), 1) as pool:
         torch.save(train, path := Path(folder, "train.pt"))
-        for task, grid in CASES:
+        for task, grid in cases:
             ratios = (pool.apply(memory_ratio, (path, task, grid, l2)) for l2 in (L2, "auto"))
             print(f"| {task}, {grid} |", *(f"{ratio:.2f} |" for ratio in ratios))
     if not quick:
         print("\n| Case | auto | Dense search | Dense, chosen on the test rows |\n|---|---|---|---|")
-        for task, grid in CASES:
+        for task, grid in cases:
             print(f"| {task}, {grid} |", *(f"{score:.4f} |" for score in compare_penalties(task, grid, train, test)))
 
 

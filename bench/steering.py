@@ -28,6 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["openai-community/gpt2", "openai-community/gpt2-medium"])
     parser.add_argument("--precision", action="store_true", help="compare the text of bf16 and fp32, and time nothing")
+    parser.add_argument("--brief", action="store_true", help="only ten samples steered by a bag")
     options, device = parser.parse_args(), resolve_device(None)
     print(machine(device))
     for name in options.models:
@@ -38,10 +39,10 @@ def main() -> None:
         if options.precision:
             compare_precision(steerers)
         else:
-            compare_speed(name, model, tokenizer, steerers)
+            compare_speed(name, model, tokenizer, steerers, options.brief)
 
 
-def compare_speed(name: str, model: Any, tokenizer: Any, steerers: dict[str, Steerer]) -> None:
+def compare_speed(name: str, model: Any, tokenizer: Any, steerers: dict[str, Steerer], brief: bool) -> None:
     military, kitchen = (shared_folder() / f"data/pplm/wordlists/{topic}.txt" for topic in ("military", "kitchen"))
     context = [tokenizer.eos_token_id, *tokenizer.encode(PROMPT)]
     bag = [tokenizer.encode(f" {word}")[0] for word in read_bags(military)[0]]
@@ -66,9 +67,11 @@ def compare_speed(name: str, model: Any, tokenizer: Any, steerers: dict[str, Ste
         report(f"Bag, `--stepsize 0.02`, {dtype}", ours(military, dtype=dtype, **PUBLISHED), baseline)
     for dtype in steerers:
         report(f"Bag, `--strength 1`, {dtype}", ours(military, dtype=dtype, length=50, stop_at_eos=False), baseline)
+    report("No steering: transformers' `generate`", timed(plain_generate(model, context))[0], baseline)
+    if brief:
+        return
     report("Bag of phrases, `--strength 1`, fp32", ours(kitchen, length=50, stop_at_eos=False), baseline)
     report("Bag of phrases, `--strength 1`, fp32, 3 iterations", ours(kitchen, **COMMAND), baseline)
-    report("No steering: transformers' `generate`", timed(plain_generate(model, context))[0], baseline)
     short = ours(military, samples=1, **PUBLISHED)
     report("Bag, one sample", short, baseline / SAMPLES)
     baseline = SAMPLES * timed(partial(published, [], with_head))[0]
