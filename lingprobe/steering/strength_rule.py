@@ -18,12 +18,12 @@ from lingprobe.steering.settings import Settings
 # At strength 1, found by trial on the measures of bench/steering_quality.py.
 # A bag's pressure is the nats that a step adds. It climbs by a factor for every token without one of its entries.
 _FIRST_PRESSURE, _FIRST_CLIMB = 0.7, 1.06
-_EASED_PRESSURE, _EASED_CLIMB = 0.2, 1.02
-_RELATED_PRESSURE, _RELATED_CLIMB = 0.6, 1.04
+_EASED_PRESSURE, _EASED_CLIMB = 0.3, 1.02
+_RELATED_PRESSURE, _RELATED_CLIMB = 0.3, 1.02
 _HIGHEST_PRESSURE, _AVOIDING_PRESSURE = 5.0, 3.0
 _FINISHING_PRESSURE = 5.0
 _WORTH_OF_AN_ENTRY = 5.0  # nats of divergence, for each unit of pressure
-_BAG_BUDGET, _HEAD_BUDGET = 0.06, 0.2  # nats of divergence that any token may have
+_BAG_BUDGET, _HEAD_BUDGET = 0.1, 0.2  # nats of divergence that any token may have
 _HEAD_LIFT = 8.0  # standard deviations
 _HEAD_UPKEEP = 0.04  # the share of a missing lift that each step after the first makes up
 _LONGEST_STEP = 30.0  # in units of the cache's own spread
