@@ -8,9 +8,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from bench.timing import machine, shared_folder, timed
-from lingprobe import SoftmaxProbe
 from lingprobe.corpus.labelled import read_labelled
 from lingprobe.models.causal_model import open_causal_model
+from lingprobe.steering.head_fitting import fit_head
 from lingprobe.steering.head_training import text_states
 
 
@@ -23,16 +23,17 @@ def main() -> None:
 
 def compare(states: torch.Tensor, labels: list[str], training_rows: int) -> None:
     print(machine(states.device))
-    train, test = ((states.numpy()[rows], labels[rows]) for rows in (slice(training_rows), slice(training_rows, None)))
-    SoftmaxProbe().fit(train[0][:100], train[1][:100])  # loads the compiled code
-    methods = {
-        "lingprobe": SoftmaxProbe(),
-        "LogisticRegressionCV": make_pipeline(StandardScaler(), LogisticRegressionCV()),
-    }
+    numbers = torch.tensor([sorted(set(labels)).index(label) for label in labels])
+    train, test = ((states[rows], numbers[rows]) for rows in (slice(training_rows), slice(training_rows, None)))
+    fit_head(train[0][:100], train[1][:100], numbers[:100], l2=1)  # loads the compiled code
+    rival = make_pipeline(StandardScaler(), LogisticRegressionCV())
     print("| Method | Seconds to fit | Test accuracy |\n|---|---|---|")
-    for name, method in methods.items():
-        seconds, fitted = timed(partial(method.fit, *train))
-        print(f"| {name} | {seconds:.1f} | {fitted.score(*test):.4f} |")
+    for name, fit in {
+        "lingprobe": partial(fit_head, groups=torch.arange(training_rows)),
+        "LogisticRegressionCV": rival.fit,
+    }.items():
+        seconds, fitted = timed(partial(fit, *train))
+        print(f"| {name} | {seconds:.1f} | {fitted.score(*test):.4f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,11 @@ def centred_pieces(
     step = min(max(piece_size(features.device) // centre.numel(), 1), most_rows or len(rows), len(rows))
     centred = allocate((step, *centre.shape), centre.dtype, centre.device)
     gathered = centred if features.dtype == centre.dtype else torch.empty_like(centred, dtype=features.dtype)
+    consecutive = features.is_cpu and bool((rows.diff() == 1).all())
     for start in range(0, len(rows), step):
         chosen = rows[start : start + step]
-        torch.index_select(features, 0, chosen, out=gathered[: len(chosen)])
-        yield slice(start, start + step), torch.sub(gathered[: len(chosen)], centre, out=centred[: len(chosen)])
+        if consecutive:
+            piece = features[int(chosen[0]) :][: len(chosen)]
+        else:
+            piece = torch.index_select(features, 0, chosen, out=gathered[: len(chosen)])
+        yield slice(start, start + step), torch.sub(piece, centre, out=centred[: len(chosen)])

@@ -12,6 +12,7 @@ from lingprobe_kernels.matmul import batched_product, full_precision
 from lingprobe_kernels.memory import piece_size
 
 _ROWS_PER_PRODUCT = 1024
+_ROWS_FOR_ONE_OUTPUT = 64  # bound by memory, which is read fastest in whole rows
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class ProbeGrid(CellRecord):
     def _pieces(self, features: Features) -> Iterator[tuple[slice, slice, Tensor]]:
         """(which rows, which cells, their outputs as [cells, outputs, rows])"""
         dtype = torch.promote_types(features.dtype, self.centre.dtype)
-        step = max(piece_size(self.centre.device) // (_ROWS_PER_PRODUCT * features.width), 1)
+        at_once = _ROWS_PER_PRODUCT if self.slopes.shape[1] > 1 else _ROWS_FOR_ONE_OUTPUT
+        step = max(piece_size(self.centre.device) // (at_once * features.width), 1)
         for first in range(0, features.cells, step):
             cells = slice(first, first + step)
             group = features.select(cells)

@@ -17,6 +17,7 @@ from lingprobe.models.language_model import ModelSource
 from lingprobe.progress import hidden_progress, shown_progress
 from lingprobe.solvers.holdout import VALIDATION_SHARE, hold_out
 from lingprobe.solvers.settings import Settings
+from lingprobe.steering.head_fitting import fit_head
 from lingprobe.steering.heads import AttributeHead
 from lingprobe_kernels.matmul import full_precision
 
@@ -59,7 +60,7 @@ def train_head(
     groups = labels.new_tensor([numbers.setdefault(row.text, len(numbers)) for row in training])
 
     def fit(rows: Tensor | slice) -> SoftmaxProbe:
-        return SoftmaxProbe(l2, backend, random_state=seed).fit(states[rows], labels[rows], groups[rows])
+        return fit_head(states[rows], labels[rows], groups[rows], l2, backend, seed)
 
     probe = fit(slice(len(training)))
     if testing:
