@@ -156,7 +156,7 @@ def _query_gradient(
         weights = tl.exp(tl.where(n <= new, scores - top, float("-inf"))) / total
         pulls = tl.sum(load_rows(keys + cache_half, n, new + 1, d, WIDTH) * upstream[None, :], 1)
         to_products = weights * (pulls - mean / total) * SCALE
-        if SOFTCAP:
+        if SOFTCAP > 0:
             to_products *= 1 - scores * scores / (SOFTCAP * SOFTCAP)
         gradient += tl.sum(to_products[:, None] * block, 0)
         tl.store(factors + 2 * head * capacity + n, weights, n <= new)
@@ -225,6 +225,6 @@ def _first_visible(new: tl.tensor, SLIDING_WINDOW: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _capped(scores: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
-    if SOFTCAP:
+    if SOFTCAP > 0:
         scores = SOFTCAP * (2 / (1 + tl.exp(scores * (-2 / SOFTCAP))) - 1)  # tanh
     return scores
