@@ -33,6 +33,7 @@ def cache_attention_backward(
     shared = _shared(query, cache, lengths, scoring) | {"to_out": out_gradient.contiguous(), "factors": factors}
     with on_device_of(query):
         _query_gradient[rows, heads](to_query=to_query, **shared)
+        shared["BLOCK_ENTRIES"] = max(shared["BLOCK_ENTRIES"] // 4, 1)  # two tiles of sums stay in registers
         _cache_gradient[rows, kv_heads, 1 + triton.cdiv(window.shape[3], shared["BLOCK_ENTRIES"])](
             to_key=to_new[0],
             to_value=to_new[1],
