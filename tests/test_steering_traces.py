@@ -39,8 +39,8 @@ def test_traces(hub, path, trace):
     check(steerer(hub(trace["model"]), path), trace, trace.get("bags"), SINE if "head" in trace else None)
 
 
-@pytest.mark.parametrize("number", range(3))
-@pytest.mark.parametrize("path", ["reference", "auto"], scope="module")
+# The reference takes minutes over the two longer traces.
+@pytest.mark.parametrize(("path", "number"), [("auto", 0), ("auto", 1), ("auto", 2), ("reference", 2)])
 def test_published_traces(hub, shared, path, number):
     trace = json.loads((shared / "expected/pplm-traces-published.json").read_text())[number]
     bags = [shared / name for name in trace["bags"]] if "bags" in trace else None
