@@ -1,6 +1,6 @@
 """Windows of like length, padded into the tensors that a model takes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
 from itertools import groupby, islice
 
@@ -51,6 +51,13 @@ def batches(
     """
     size = batch_tokens or _BATCH_TOKENS[device.type]
     for _, part in groupby(windows, lambda window: window.rows[0] < training_rows):
-        ordered = iter(sorted(part, key=lambda window: -len(window.token_ids)))
-        for longest in ordered:
-            yield Batch.of([longest, *islice(ordered, max(size // len(longest.token_ids) - 1, 0))], device)
+        own = list(part)
+        for batch in like_lengths([window.token_ids for window in own], size):
+            yield Batch.of([own[index] for index in batch], device)
+
+
+def like_lengths(texts: Sequence[Sized], tokens: int) -> Iterator[list[int]]:
+    """Batches of indices, the longest texts first, each of at most `tokens` once padded, or of a single text."""
+    waiting = iter(sorted(range(len(texts)), key=lambda index: -len(texts[index])))
+    for longest in waiting:
+        yield [longest, *islice(waiting, max(tokens // len(texts[longest]) - 1, 0))]

@@ -1,14 +1,14 @@
 """A causal model that decodes over our cache. Its own modules run; only attention and linear maps are ours."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from itertools import islice
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from lingprobe.errors import InputError
+from lingprobe.models.batches import like_lengths
 from lingprobe.models.frozen_linear import FrozenLinear, apply_linear
 from lingprobe.models.kv_cache import KVCache, OneToken, Prompts, SeveralTokens, WindowGradient, attend_to_texts
 from lingprobe.models.steerable import require_steerable
@@ -69,7 +69,7 @@ class Decoder:
         """Fill each row from its tokens, running equal contexts once. Returns each row's summed hidden states."""
         sums = torch.zeros(len(contexts), self.width, dtype=torch.float32, device=self.device)
         distinct = sorted(set(map(tuple, contexts)) - {()})
-        for batch in _like_lengths(distinct):
+        for batch in like_lengths(distinct, _TOKENS_AT_ONCE):
             places = {distinct[index]: place for place, index in enumerate(batch)}
             pairs = [(row, places[key]) for row, key in enumerate(map(tuple, contexts)) if key in places]
             rows, sources = torch.tensor(pairs, device=self.device).T
@@ -86,7 +86,7 @@ class Decoder:
     def mean_states(self, texts: Sequence[Sequence[int]], advance: Callable[[int], None] = lambda _: None) -> Tensor:
         """[texts, width]: what an attribute head reads. `advance` is told the count of tokens just read."""
         means = torch.zeros(len(texts), self.width, dtype=torch.float32, device=self.device)
-        for batch in _like_lengths(texts):
+        for batch in like_lengths(texts, _TOKENS_AT_ONCE):
             lengths = [len(texts[index]) for index in batch]
             sums = self._read([texts[index] for index in batch], attend_to_texts).sum(1)
             means[batch] = sums / sums.new_tensor(lengths)[:, None]
@@ -98,7 +98,7 @@ class Decoder:
         """Of each text's tokens, but for the first `given`: one number for all texts, or one for each."""
         firsts = [given] * len(texts) if isinstance(given, int) else given
         results: list[list[float]] = [[] for _ in texts]
-        for batch in _like_lengths(texts):
+        for batch in like_lengths(texts, _TOKENS_AT_ONCE):
             hidden = self._read([texts[index][:-1] for index in batch], attend_to_texts)
             wanted = [
                 (row, at - 1, texts[i][at]) for row, i in enumerate(batch) for at in range(firsts[i], len(texts[i]))
@@ -114,7 +114,7 @@ class Decoder:
     def likeliest_next(self, texts: Sequence[Sequence[int]], count: int) -> list[dict[int, float]]:
         """For each text, the `count` likeliest next tokens with their probabilities."""
         results: list[dict[int, float]] = [{} for _ in texts]
-        for batch in _like_lengths(texts):
+        for batch in like_lengths(texts, _TOKENS_AT_ONCE):
             hidden = self._read([texts[index] for index in batch], attend_to_texts)
             last = hidden[range(len(batch)), [len(texts[index]) - 1 for index in batch]]
             best = self._logits(last).softmax(1).topk(min(count, self.vocabulary))
@@ -167,13 +167,6 @@ class Decoder:
             cache_attention=attention,
         )
         return output.last_hidden_state.float()
-
-
-def _like_lengths(texts: Sequence[Sequence[int]]) -> Iterator[list[int]]:
-    """Batches of indices, the longest texts first."""
-    waiting = iter(sorted(range(len(texts)), key=lambda index: -len(texts[index])))
-    for longest in waiting:
-        yield [longest, *islice(waiting, max(_TOKENS_AT_ONCE // len(texts[longest]) - 1, 0))]
 
 
 def _attention(
