@@ -58,6 +58,7 @@ def probe(
     `data` is held out. Without `data`, a slot-stack model reads its own shards and any other the built-in sample.
     With `out`, the report is also saved to that folder. docs/probing.md explains each option.
     """
+    arguments = dict(locals())
     # Whatever can be refused is refused before the model loads.
     (ablated, sweep), (patched, _) = parse_heads("ablate", ablate), parse_heads("patch", patch)
     asked = names((["label"] if is_labelled(data) else defaults.TASKS) if tasks is None else tasks)
@@ -85,7 +86,9 @@ def probe(
     plan.layers_of(opened.anatomy)  # before any text is annotated
     material = corpus.material(opened, pool, seed)
     findings = run_study(opened, material, plan, shown_progress if progress else hidden_progress)
-    report = Report(opened.name, material.name, findings)
+    used = {"pool": pool, "device": opened.network.device, "dtype": opened.network.dtype}
+    used["model"] = opened.name if isinstance(model, tuple | list) else model
+    report = Report(opened.name, material.name, findings, arguments | used)
     if out is not None:
         report.save(out)
     return report

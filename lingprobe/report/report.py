@@ -18,10 +18,11 @@ class Report:
     """`table` holds the rows of results.csv, and `probes` the fitted probes.
 
     `skipped` maps each task that could not run to the reason; `notes` lists that and every other warning.
+    `settings` holds the arguments of `probe` that repeat the run.
     """
 
-    def __init__(self, model: str, corpus: str, findings: Findings) -> None:
-        self.model, self.corpus = model, corpus
+    def __init__(self, model: str, corpus: str, findings: Findings, settings: dict[str, object]) -> None:
+        self.model, self.corpus, self.settings = model, corpus, settings
         self.table = table.results_table(findings)
         self.probes = findings.probes
         self.skipped = findings.skipped
