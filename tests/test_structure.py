@@ -13,7 +13,7 @@ from lingprobe import InputError
 from lingprobe.corpus.sentence import ROOT, Word
 from lingprobe.models.encoding import RowSource
 from lingprobe.probing.bootstrap import Bootstrap
-from lingprobe.probing.structure import TreeProbes, build_tree_task, chain
+from lingprobe.probing.structure import TreeProbes, build_tree_task, chain, example_trees
 from lingprobe.probing.trees import gather_parses
 from lingprobe.solvers.settings import Settings
 from lingprobe.solvers.structural import DEPTH, DISTANCE
@@ -98,6 +98,22 @@ def test_the_metrics_are_scipys(seed):
     orders = numpy.mean([numpy.mean(own, axis=0) for own in by_length.values()], axis=0)
     expected = [numpy.mean(hits), orders[0], numpy.mean(roots), orders[1]]
     assert [draws.item() for draws in found.values()] == pytest.approx(expected, abs=1e-6)
+
+
+def test_example_trees_are_gold_where_the_geometry_is():
+    torch.manual_seed(0)
+    sentences, sources = corpus(60, 0)
+    values = torch.stack([embedded(sentences), torch.randn(len(sources), LONGEST)], 1)
+    identity = torch.eye(LONGEST).expand(2, -1, -1)
+    probes = TreeProbes(identity, identity, torch.ones(2), torch.ones(2))
+    exact, noise = example_trees(build_tree_task(sources, sources, 0), probes, values, sources)
+    assert [len(tree.words) for tree in exact] == [8, 10, 12]
+    words = next(words for words in sentences if len(words) == 8)
+    edges = [tuple(sorted((i, word.head))) for i, word in enumerate(words) if word.upos == "X" and word.head != ROOT]
+    assert exact[0].gold == sorted(edges)
+    for right, wrong in zip(exact, noise, strict=True):
+        assert right.predicted == right.gold == wrong.gold != wrong.predicted
+        assert len(wrong.predicted) == len(wrong.gold)
 
 
 def test_the_chain_baseline():

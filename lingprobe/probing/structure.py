@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from lingprobe.solvers.structural import DEPTH, DISTANCE, fit_maps, hold_out_tre
 from lingprobe_kernels.memory import piece_size
 
 _SPEARMAN_LENGTHS = range(5, 51)
+_EXAMPLE_LENGTHS = (8, 10, 12, 14)
 
 # From the rows of some sentences, [sentences, words]: distances [cells, sentences, words, words] and depths.
 Geometry = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -104,6 +106,29 @@ def build_tree_task(train: Sequence[RowSource], test: Sequence[RowSource], seed:
     return TreeTask(kept, held, tested)
 
 
+class ExampleTree(NamedTuple):
+    """A test sentence. An edge is the places of two words, the lower first; as in UUAS, punctuation has none."""
+
+    words: list[str]
+    gold: list[tuple[int, int]]
+    predicted: list[tuple[int, int]]
+
+
+def example_trees(task: TreeTask, probes: TreeProbes, values: Tensor, test: list[RowSource]) -> list[list[ExampleTree]]:
+    """For each cell, the same few sentences. They are chosen by length alone, so they do not flatter a probe."""
+    lengths = torch.tensor([parses.scored.shape[1] for parses in task.test])
+    nearest = dict.fromkeys(int((lengths - wanted).abs().argmin()) for wanted in _EXAMPLE_LENGTHS)
+    examples: list[list[ExampleTree]] = [[] for _ in range(values.shape[1])]
+    for parses in (task.test[group].take(torch.tensor([0])) for group in nearest):
+        words = [test[row].word.form for row in parses.trees.rows[0].tolist()]
+        gold, parents = _gold_and_predicted(parses, probes.geometry(values, parses.trees.rows)[0])
+        gold_edges = [(low, high) for low, high in gold[0].triu().nonzero().tolist()]
+        for own, found in zip(examples, parents[:, 0].tolist(), strict=True):
+            edges = sorted((min(pair), max(pair)) for pair in enumerate(found) if pair[0] != pair[1])
+            own.append(ExampleTree(words, gold_edges, edges))
+    return examples
+
+
 def _words(forest: list[Parses]) -> int:
     return sum(parses.scored.numel() for parses in forest)
 
@@ -115,11 +140,16 @@ def _pieces(forest: list[Parses], cells: int) -> Iterator[Parses]:
         yield from map(parses.take, torch.arange(count).split(step))
 
 
-def _edges(parses: Parses, distances: Tensor) -> tuple[Tensor, Tensor]:
-    """How many gold edges each cell's spanning tree has, [sentences, cells], and how many there are, [sentences, 1]."""
+def _gold_and_predicted(parses: Parses, distances: Tensor) -> tuple[Tensor, Tensor]:
+    """The scored gold edges, [sentences, words, words], and each word's predicted parent, [cells, sentences, words]."""
     scored = parses.scored.to(distances.device)
     gold = (parses.trees.distances == 1).to(distances.device) & scored[:, :, None] & scored[:, None]
-    parents = spanning_trees(distances, scored, scored.int().argmax(1).expand(len(distances), -1))
+    return gold, spanning_trees(distances, scored, scored.int().argmax(1).expand(len(distances), -1))
+
+
+def _edges(parses: Parses, distances: Tensor) -> tuple[Tensor, Tensor]:
+    """How many gold edges each cell's spanning tree has, [sentences, cells], and how many there are, [sentences, 1]."""
+    gold, parents = _gold_and_predicted(parses, distances)
     found = gold[None].take_along_dim(parents[..., None], dim=3).sum((2, 3))
     return found.T.cpu(), gold.sum((1, 2))[:, None].cpu() // 2
 
