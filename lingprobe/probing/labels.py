@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lingprobe.corpus.text_files import read_lines
+from lingprobe.corpus.word_lists import read_entries, tidy
 from lingprobe.errors import InputError, require_choice
 from lingprobe.models.encoding import RowSource
 
@@ -14,6 +14,7 @@ _DEEPEST = 15
 _IDENTITY_TYPES = 60
 _AMBIGUOUS_COUNT = 8
 _POLES = ("positive", "negative")
+_LEXICON_COMMENT = "[#;]"
 _FEATURE_TASK = re.compile(r"feat:[A-Za-z0-9]+(\[[a-z0-9]+\])?")
 
 # A row's label: a string for a class, a number for a regression target, or None to leave the row out.
@@ -58,7 +59,7 @@ def _identity(train: Sequence[RowSource], options: TaskOptions) -> Labeller:
 
 def _valence(train: Sequence[RowSource], options: TaskOptions) -> Labeller:
     poles = _poles(options.valence or [Path(__file__).with_name("valence") / f"{pole}.txt" for pole in _POLES])
-    return lambda source: poles.get(source.word.form.casefold())
+    return lambda source: poles.get(tidy(source.word.form).casefold())
 
 
 def _poles(files: Sequence[str | Path]) -> dict[str, str]:
@@ -66,7 +67,7 @@ def _poles(files: Sequence[str | Path]) -> dict[str, str]:
         raise InputError("valence takes two files: one of positive words, then one of negative words")
     poles: dict[str, str] = {}
     for pole, path in zip(_POLES, files, strict=True):
-        if not (words := [line.casefold() for line in read_lines(path) if not line.startswith(("#", ";"))]):
+        if not (words := [entry.text.casefold() for entry in read_entries(path, _LEXICON_COMMENT)]):
             raise InputError(f"{path} holds no words")
         for word in words:
             if poles.setdefault(word, pole) != pole:

@@ -9,7 +9,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from lingprobe.corpus.text_files import read_text
+from lingprobe.corpus.word_lists import read_entries, tidy
 from lingprobe.errors import InputError
 
 _FOLDER = Path(__file__).with_name("topics")
@@ -64,7 +64,8 @@ def _read_bag(part: BagPart, number: int) -> Bag:
     if isinstance(part, str | os.PathLike):
         if part not in TOPICS and not os.path.exists(name):
             raise InputError(f"unknown topic {name!r}: it is neither a file nor one of {', '.join(TOPICS)}")
-        entries = _file_entries(_FOLDER / f"{name}.txt" if part in TOPICS else Path(name))
+        lines = read_entries(_FOLDER / f"{name}.txt" if part in TOPICS else Path(name))
+        entries = ((place, entry, _number(weight or "1")) for place, entry, weight in lines)
     else:
         words = part if isinstance(part, Iterable) else [part]
         entries = ((f"the bag {name}", word, part[word] if isinstance(part, Mapping) else 1) for word in words)
@@ -75,21 +76,10 @@ def _read_bag(part: BagPart, number: int) -> Bag:
         if not (isinstance(weight, Real) and 0 < float(weight) < math.inf):
             raise InputError(f"{place}: the weight of {entry!r} must be a number above 0, not {weight!r}")
         if entry.strip():
-            bag.setdefault(" ".join(unicodedata.normalize("NFC", entry).split()), float(weight))
+            bag.setdefault(tidy(entry), float(weight))
     if not bag:
         raise InputError(f"the bag {name} is empty")
     return bag
-
-
-def _file_entries(path: Path) -> Iterable[tuple[str, str, float | str]]:
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        entry, _, weight = line.strip().partition("\t")
-        if re.match(r"#+(\s|$)", entry):  # a hashtag is an entry
-            continue
-        # A list on one line, or a spreadsheet's row, would pass for one strange phrase.
-        if re.fullmatch(r'".*"|.*[,;]|.*\D[,;] ?[\d.]+|(.*[^\d][,;]){2}.*', entry) and re.search(r"\w", entry):
-            raise InputError(f"{path}:{number}: write one entry on each line, unquoted, and any weight after a tab")
-        yield f"{path}:{number}", entry, _number(weight) if weight else 1.0
 
 
 def _number(text: str) -> float | str:
