@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lingprobe.probing.bootstrap import ERROR_RATE, interval
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 class Cell(NamedTuple):
@@ -17,7 +20,7 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Score:
-    """One line of results.csv, which docs/probing.md explains."""
+    """One line of results.csv, which docs/formats.md explains."""
 
     task: str
     condition: str
@@ -86,6 +89,15 @@ class Outcome:
                     _fill(lines, family, {"p_value": p_values, "beats_baseline": p_values <= ERROR_RATE})
             for cell, line in zip(self.cells, lines, strict=True):
                 yield Score(task, condition, cell.layer, cell.head, metric, **line)
+
+
+def ranked_heads(rows: "DataFrame") -> "DataFrame":
+    """The heads among the lines of one task's main metric, the best on held-out training rows first.
+
+    So their test scores carry no winner's luck.
+    """
+    heads = rows[(rows["condition"] == "probe") & rows["head"].notna()]
+    return heads.sort_values("validation", ascending=False, kind="stable")
 
 
 def _estimates(draws: Tensor, name: str, bounds: str) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ from dataclasses import fields
 import pandas
 from pandas import DataFrame, Series
 
-from lingprobe.probing.scores import Score
+from lingprobe.probing.scores import Score, ranked_heads
 from lingprobe.probing.study import Findings
 
 FORMAT_VERSION = 1
@@ -54,9 +54,7 @@ def head_grid(rows: DataFrame, condition: str = "probe", column: str = "value") 
 
 
 def best_heads(rows: DataFrame) -> DataFrame:
-    """In the order of their scores on held-out training rows, so that their test scores carry no winner's luck."""
-    ranked = head_rows(rows).sort_values("validation", ascending=False, kind="stable")
-    return ranked[_BEST_HEAD_COLUMNS].reset_index(drop=True)
+    return ranked_heads(rows)[_BEST_HEAD_COLUMNS].reset_index(drop=True)
 
 
 def specific_heads(table: DataFrame) -> DataFrame:

@@ -14,6 +14,7 @@ from lingprobe.errors import InputError, require_choice
 from lingprobe.models.decoder import Decoder
 from lingprobe.probing.plan import parse_heads
 from lingprobe.probing.probe_file import FILE_NAME, read_probes
+from lingprobe.probing.scores import ranked_heads
 
 HeadList = Iterable[tuple[int, int] | str]
 _COLUMNS = {"task", "condition", "layer", "head", "validation"}
@@ -48,8 +49,8 @@ def best_heads(result: Any, count: int = defaults.TOP_HEADS, task: str | None = 
     table = _read_table(Path(result)) if isinstance(result, str | os.PathLike) else getattr(result, "table", result)
     if missing := sorted(_COLUMNS - set(table.columns)):
         raise InputError(f"this is not the result of a probe: it has no column {missing[0]}")
-    rows = table[table["condition"] == "probe"].dropna(subset=["head", "validation"])
-    if not (tasks := list(dict.fromkeys(rows["task"]))):
+    rows = ranked_heads(table.dropna(subset="validation"))
+    if not (tasks := list(rows["task"].sort_index().unique())):
         raise InputError("the probe's result has no heads; run it with --heads")
     if task is None and len(tasks) > 1:
         raise InputError(f"say which task ranks the heads: {', '.join(tasks)}")
@@ -57,7 +58,7 @@ def best_heads(result: Any, count: int = defaults.TOP_HEADS, task: str | None = 
     rows = rows[rows["task"] == task].drop_duplicates(["layer", "head"])
     if not (isinstance(count, Integral) and 1 <= count <= len(rows)):
         raise InputError(f"the number of heads must be from 1 to {len(rows)}, not {count!r}")
-    best = rows.nlargest(count, "validation")
+    best = rows.head(count)
     heads = ProbedHeads((int(layer), int(head)) for layer, head in zip(best["layer"], best["head"], strict=True))
     heads.model = _probed_model(result)
     return heads
