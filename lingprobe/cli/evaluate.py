@@ -1,6 +1,8 @@
 """`lingprobe evaluate`"""
 
 import argparse
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from lingprobe.steering.samples import FORMAT_VERSION, Sample, load_samples
 
 SUMMARY = "measure control and fluency of steered samples, beside matching plain ones"
 _SENTIMENT_POLES = {"0": "positive", "1": "negative", "2": "positive", "3": "negative"}
+# The options of `steer` that also say what to measure, or where.
+_FOR_SCORING = {"bag_of_words", "avoid", "discrim", "class_label", "device", "dtype", "no_cuda", "verbosity"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,16 +27,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--classifier", metavar="M", help=f"a text classifier (for -D sentiment: {defaults.SENTIMENT_CLASSIFIER})")
     add("--label", metavar="CLASS", help="the classifier's class that counts as a hit (default: --class_label)")
     add("--out", metavar="FILE", help="also write the table as CSV")
+    for_scoring = _FOR_SCORING | set(vars(parser.parse_args([])))
     add_generation_options(parser)
-    parser.set_defaults(run=run, num_samples=20)
+    parser.set_defaults(num_samples=20)
+    for_generating = {name: value for name, value in vars(parser.parse_args([])).items() if name not in for_scoring}
+    parser.set_defaults(run=partial(run, for_generating))
 
 
-def run(**options: Any) -> None:
+def run(generation_defaults: dict[str, Any], **options: Any) -> None:
     job = Generation(options)
     read_bags(options["held_out"])
     samples = None if options["samples"] is None else load_samples(options["samples"])
     if samples is None and not job.is_steered:
         raise InputError("give something to steer by (-B, --avoid or -D), or --samples")
+    if samples and (unused := [name for name, usual in generation_defaults.items() if options[name] != usual]):
+        print(f"lingprobe: --samples generates nothing, so these have no effect: {', '.join(unused)}", file=sys.stderr)
 
     from lingprobe.steering.evaluation import Evaluator
 
