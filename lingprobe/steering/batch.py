@@ -54,6 +54,7 @@ class Batch:
         self._time = torch.zeros(1, dtype=torch.long, device=device)
         self.tokens = torch.zeros(settings.length, count, dtype=torch.long, device=device)
         self.losses = self._hidden_sum.new_zeros(settings.length, settings.num_iterations * bool(attributes), count)
+        self.pushes = self._hidden_sum.new_zeros(settings.length, count)
         self.finite = torch.ones(count, dtype=torch.bool, device=device)
 
     def advance(self, perturb: bool) -> None:
@@ -77,7 +78,9 @@ class Batch:
             self.losses.index_copy_(0, self._time, torch.stack(losses).expand(1, iterations, -1))
         self._hidden_sum += step.hidden
         self.finite &= step.logits.sum(1).isfinite()
-        self._emit(*perturbation.fuse(steered, plain))
+        logits, other = perturbation.fuse(steered, plain)
+        self._emit(logits, other)
+        self._record_push(logits if other is None else other.lerp(logits, self._settings.gm_scale), plain)
         perturbation.follow(self._last)
 
     def _first_passes(self, window: WindowGradient | None) -> tuple[Step, Step]:
@@ -97,6 +100,12 @@ class Batch:
         self._seen.scatter_(1, self._last[:, None], True)
         self._cache.lengths.add_(1)
         self._time += 1
+
+    def _record_push(self, fused: Tensor, plain: Plain) -> None:
+        """Of the tokens just emitted."""
+        tokens = self._last[:, None]
+        push = fused.log_softmax(1).gather(1, tokens) - plain.log_probabilities.gather(1, tokens)
+        self.pushes.index_copy_(0, self._time - 1, push.T.to(self.pushes.dtype))
 
 
 def _stream(request: Request, settings: Settings) -> numpy.ndarray:

@@ -24,6 +24,7 @@ _TOKENS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 4}
 class Continuation(NamedTuple):
     token_ids: list[int]
     loss: list[list[float]]
+    push: list[float]
 
 
 def plan_batches(decoder: Decoder, requests: Sequence[Request], settings: Settings) -> Iterator[list[int]]:
@@ -63,11 +64,11 @@ def run_batch(
             stop = settings.length
         watch(stop - done, texts)
         done = stop
-    losses = batch.losses.permute(2, 0, 1).cpu()
+    losses, pushes = batch.losses.permute(2, 0, 1).cpu(), batch.pushes.T.tolist()
     return [
         # With nothing but the start token there is no cache to steer the first token with.
-        Continuation(text, _rows(loss[len(request.context) == 1 : len(text)]))
-        for request, text, loss in zip(requests, texts, losses, strict=True)
+        Continuation(text, _rows(loss[len(request.context) == 1 : len(text)]), push[: len(text)] if attributes else [])
+        for request, text, loss, push in zip(requests, texts, losses, pushes, strict=True)
     ]
 
 

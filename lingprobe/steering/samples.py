@@ -12,7 +12,7 @@ from lingprobe.files import write_whole
 
 FORMAT_VERSION = 1
 _REQUIRED = {"prompt": str, "text": str, "token_ids": list, "steered": bool}
-_OPTIONAL = {"loss": list, "model": str, "chat": bool}
+_OPTIONAL = {"loss": list, "model": str, "chat": bool, "pieces": list, "push": list}
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,12 @@ class Sample:
     text: str  # the new text only
     token_ids: list[int]  # the new tokens, without an end token that stopped them
     steered: bool
-    loss: list[list[float]] = field(default_factory=list)  # [steered token][iteration]
+    loss: list[list[float]] = field(default_factory=list, repr=False)  # [steered token][iteration]
     model: str = ""
     chat: bool = False  # the prompt was a user's turn, and the text is the reply
+    pieces: list[str] = field(default_factory=list, repr=False)  # each token's part of the text
+    # For each token, the nats by which steering raised its log-probability over the plain model's.
+    push: list[float] = field(default_factory=list, repr=False)
 
     def distinct(self, n: int) -> float:
         """The share of its token n-grams that repeat no earlier one."""

@@ -144,7 +144,7 @@ class Steerer:
 
     @cached_property
     def _thesaurus(self) -> Thesaurus:
-        return Thesaurus(self._model)
+        return Thesaurus(self._model, self._speller)
 
     def _requests(self, prompts: list[str], settings: Settings, looks_ahead: bool) -> list[Request]:
         if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
@@ -168,10 +168,11 @@ class Steerer:
         for indices in plan_batches(self._decoder, job.requests, settings):
             batch = [job.requests[index] for index in indices]
             results = run_batch(self._decoder, batch, job.attributes, settings, end_tokens, partial(watch, indices))
-            for index, request, (token_ids, loss) in zip(indices, batch, results, strict=True):
+            for index, request, (token_ids, loss, push) in zip(indices, batch, results, strict=True):
                 prompt = job.prompts[index // (settings.num_samples * settings.best_of)]
                 text, steered = self._model.continuation(request.context, token_ids), bool(job.attributes)
-                samples[index] = Sample(prompt, text, token_ids, steered, loss, self._decoder.name, settings.chat)
+                pieces, name = self._speller.pieces(request.context, token_ids, text), self._decoder.name
+                samples[index] = Sample(prompt, text, token_ids, steered, loss, name, settings.chat, pieces, push)
         return [samples[index] for index in sorted(samples)]
 
     def _winners(self, job: _Job, candidates: list[Sample]) -> list[Sample]:
