@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_generation_options(parser)
     parser.set_defaults(num_samples=20)
     for_generating = {name: value for name, value in vars(parser.parse_args([])).items() if name not in for_scoring}
-    parser.set_defaults(run=partial(run, for_generating))
+    parser.set_defaults(run=run, generation_defaults=for_generating)
 
 
 def run(generation_defaults: dict[str, Any], **options: Any) -> None:
