@@ -12,6 +12,7 @@ setup(
         "lingprobe": ["py.typed"],
         "lingprobe.corpus": ["sample.conllu"],
         "lingprobe.probing": ["valence/*.txt"],
+        "lingprobe.report.html": ["templates/*"],
         "lingprobe.steering": ["topics/*.txt", "trained_heads/*.safetensors"],
         "lingprobe_kernels": ["py.typed"],
     },

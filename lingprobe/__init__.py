@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from lingprobe.estimators.ridge import RidgeProbe
     from lingprobe.estimators.softmax import SoftmaxProbe
     from lingprobe.probing.probes import Probes
+    from lingprobe.report.html.sample_page import SamplePage
     from lingprobe.report.report import Report
     from lingprobe.steering.chosen_heads import best_heads
     from lingprobe.steering.drop_in import perturb_past
@@ -29,6 +30,7 @@ __all__ = [
     "Report",
     "RidgeProbe",
     "Sample",
+    "SamplePage",
     "SoftmaxProbe",
     "Steerer",
     "best_heads",
@@ -45,6 +47,7 @@ _HOMES = {
     "best_heads": "steering.chosen_heads",
     "train_head": "steering.head_training",
     "Sample": "steering.samples",
+    "SamplePage": "report.html.sample_page",
     "Steerer": "steering.steerer",
     "perturb_past": "steering.drop_in",
     "Probes": "probing.probes",

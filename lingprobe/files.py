@@ -50,6 +50,25 @@ def write_whole(path: Path, content: bytes) -> None:
                 draft.unlink()
 
 
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder, whose files move to `folder` once all are written."""
+    with _explained(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", suffix=".part", dir=folder) as stage:
+            yield Path(stage)
+            try:
+                _move_all(Path(stage), folder)
+            except KeyboardInterrupt:  # to stop here would leave the files of two runs side by side
+                _move_all(Path(stage), folder)
+                raise
+
+
+def _move_all(source: Path, target: Path) -> None:
+    for file in sorted(source.iterdir()):
+        file.replace(target / file.name)
+
+
 def _is_a_stream(path: Path) -> bool:
     """Such as a pipe or /dev/stdout, which must not be replaced."""
     return path.is_fifo() or path.is_char_device()

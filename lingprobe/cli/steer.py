@@ -1,26 +1,38 @@
 """`lingprobe steer`"""
 
 import argparse
+import os
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lingprobe import __version__
 from lingprobe.cli.generation import Generation, add_generation_options
+from lingprobe.errors import InputError
 from lingprobe.steering.samples import Sample, opening, save_samples
 
 SUMMARY = "generate text steered toward a topic or a class (PPLM)"
+_ON_THE_PAGE = ("bag_of_words", "avoid", "discrim", "class_label", "steer_heads", "top_heads", "heads_task", "dtype")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     add_generation_options(parser)
     parser.add_argument("--out", metavar="FILE", help="also write the samples as JSON Lines")
+    parser.add_argument("--html", metavar="FILE", help="also write a page with plain and steered text side by side")
     parser.add_argument("--colorama", action="store_true", help="colour the words of the bags")
 
 
 def run(**options: Any) -> None:
     job = Generation(options)
+    if options["strength"] and not job.is_steered:
+        raise InputError("--strength needs something to steer by: -B, --avoid or -D")
+    if options["html"] is not None:
+        Generation(options | {"out": options["html"]})
+        if options["out"] is not None and os.path.realpath(options["out"]) == os.path.realpath(options["html"]):
+            raise InputError("--out and --html name the same file")
     job.prepare()
 
     from lingprobe.progress import hidden_progress, shown_progress
@@ -48,6 +60,16 @@ def run(**options: Any) -> None:
     # Before a batch is printed, so that a closed pipe cannot lose it.
     if options["out"] is not None:
         save_samples(Path(options["out"]), samples)
+    if options["html"] is not None:
+        _save_page(samples, job, options)
     for title, sample in waiting:
         printer.start(title, opening(sample.prompt, sample.chat) + sample.text)
         printer.finish(sample)
+
+
+def _save_page(samples: list[Sample], job: Generation, options: dict[str, Any]) -> None:
+    from lingprobe.report.html.sample_page import SamplePage
+
+    settings = {name: options[name] for name in _ON_THE_PAGE} | asdict(job.settings) | {"lingprobe": __version__}
+    given = {name: value for name, value in settings.items() if value is not None}
+    SamplePage(samples, options["bag_of_words"], options["avoid"], settings=given).save(options["html"])

@@ -7,7 +7,9 @@ from pandas import DataFrame
 
 from lingprobe.printable import printable
 from lingprobe.probing.ablation import SWEEP
-from lingprobe.report.table import baseline_rows, head_grid, layer_rows
+from lingprobe.report.colours import is_dark, red_for_harm
+from lingprobe.report.folder import MAKER
+from lingprobe.report.table import baseline_rows, change_reach, head_grid, layer_rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,10 +38,8 @@ def heatmap_png(rows: DataFrame, model: str) -> bytes:
             _draw(axis, panel, (scores.min(), max(scores.max(), scores.min() + 0.01)), "viridis", ".2f" * numbers)
         figure.colorbar(axes[0].images[0], ax=axes[: len(probed)], label=metric)
     if not changes.empty:
-        # The last layer's heads feed the probe directly, and would wash out the rest.
-        reach = max(changes.iloc[: max(len(changes) - bool(probed), 1)].abs().max(axis=None), 1e-3)
-        red_for_harm = "RdBu_r" if metric == "loss" else "RdBu"
-        _draw(axes[-1], panels[-1], (-reach, reach), red_for_harm, ".3f" * numbers)
+        reach = change_reach(rows)
+        _draw(axes[-1], panels[-1], (-reach, reach), red_for_harm(metric), ".3f" * numbers)
         axes[-1].set_title(f"layer {index[-1]} without each head" if probed else "without each head", size=10)
         figure.colorbar(axes[-1].images[0], ax=axes[-1], label=f"change in {metric}", extend="both")
     axes[0].set_ylabel("layer")
@@ -48,7 +48,7 @@ def heatmap_png(rows: DataFrame, model: str) -> bytes:
     baselines = ", ".join(f"{name} {value:z.2f}" for name, value in baseline_rows(rows)["value"].items())
     figure.suptitle(f"{rows['task'].iloc[0]}: {printable(model)}\n{baselines}", parse_math=False, size=11)
     picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=120)
+    figure.savefig(picture, format="png", dpi=120, metadata={"Software": MAKER})
     return picture.getvalue()
 
 
@@ -60,7 +60,6 @@ def _draw(axis: "Axes", panel: DataFrame, limits: tuple[float, float], colours: 
     axis.set_frame_on(False)
     for (layer, column), value in panel.stack().dropna().items() if number_format else ():
         place = panel.columns.get_loc(column), panel.index.get_loc(layer)
-        red, green, blue, _ = image.cmap(image.norm(value))
-        colour = "black" if 0.3 * red + 0.6 * green + 0.1 * blue > 0.45 else "white"
+        colour = "white" if is_dark(image.cmap(image.norm(value))) else "black"
         text = f"{value:z{number_format if abs(value) <= 1 else '.1f'}}"
         axis.text(*place, text, ha="center", va="center", size=8 if len(text) < 5 else 7, color=colour, in_layout=False)

@@ -6,8 +6,7 @@ from pandas import DataFrame
 from rich.console import Console
 
 from lingprobe.files import write_whole
-from lingprobe.printable import printable
-from lingprobe.report.layout import plain_table
+from lingprobe.report.terminal import plain_table
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -17,7 +16,7 @@ def show_predictions(table: DataFrame) -> None:
         task: f"\nlayer {layer}" if head is None else f"\nhead {layer},{head}"
         for task, (layer, head) in table.attrs["cells"].items()
     }
-    entries = table.map(lambda entry: f"{entry:z.2f}" if isinstance(entry, float) else printable(str(entry)))
+    entries = table.map(lambda entry: f"{entry:z.2f}" if isinstance(entry, float) else str(entry))
     Console().print(plain_table((name + cells.get(name, "") for name in table), entries.itertuples(index=False)))
 
 

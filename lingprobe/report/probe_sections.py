@@ -1,20 +1,11 @@
-"""The terminal's tables of one task's scores and controls."""
+"""The tables of one task's scores and controls."""
 
 from collections.abc import Iterator
 
 from pandas import DataFrame
 
-from lingprobe.report.layout import (
-    Section,
-    estimate,
-    estimates,
-    grid_tables,
-    labelled_table,
-    metric_name,
-    number,
-    plain_table,
-)
-from lingprobe.report.table import baseline_rows, best_heads, head_grid, head_rows, layer_rows, specific_heads
+from lingprobe.report.layout import Section, estimate, estimates, labelled_section, metric_name, number
+from lingprobe.report.table import baseline_rows, best_heads, head_rows, layer_rows, specific_heads
 
 _HEADS_LISTED = 5
 _CONTROLS = {"selectivity": "selectivity", "random-weights": "random weights", "random-projection": "random projection"}
@@ -32,21 +23,14 @@ def layer_sections(task: str, rows: DataFrame) -> Iterator[Section]:
             if len(columns) == 1:
                 columns["gain over layer 0"] = estimates(layers.iloc[1:], "gain")
         sizes = f"{first['train_rows']:,} training rows, {first['test_rows']:,} test rows"
-        yield f"Baselines and layers: {task} ({sizes})" if not start else "", labelled_table("", columns)
+        yield labelled_section(f"Baselines and layers: {task} ({sizes})" if not start else "", "", columns)
 
 
-def head_sections(task: str, rows: DataFrame, width: int) -> Iterator[Section]:
+def best_head_sections(task: str, rows: DataFrame) -> Iterator[Section]:
     """`rows` are those of the main metric."""
     if (best := best_heads(rows)).empty:
         return
-    metric = rows["metric"].iloc[0]
-    styles = head_grid(rows, column="beats_baseline").fillna(True).map(lambda beats: "" if beats else "dim")
-    for layer, head in best.head(max(len(best) // 10, 1))[["layer", "head"]].itertuples(index=False):
-        styles.at[layer, head] = styles.at[layer, head] or "bold green"
-    tested = best["beats_baseline"].notna().any()
-    winners = f"; {best['beats_baseline'].sum()} of {len(best)} beat the baseline" * bool(tested)
-    for table in grid_tables(head_grid(rows).map(number, metric=metric), styles, width):
-        yield f"Heads: {task}, {metric_name(metric)}{winners}", table
+    metric, tested = rows["metric"].iloc[0], best["beats_baseline"].notna().any()
     lines = (
         [
             f"{row['layer']},{row['head']}",
@@ -57,7 +41,7 @@ def head_sections(task: str, rows: DataFrame, width: int) -> Iterator[Section]:
         for _, row in best.head(_HEADS_LISTED).assign(metric=metric).iterrows()
     )
     headers = ["head", "held out", "test", "beats the baseline"]
-    yield f"Best heads: {task}, chosen on held-out training rows", plain_table(headers, lines)
+    yield Section(f"Best heads: {task}, chosen on held-out training rows", headers, list(lines))
 
 
 def control_sections(task: str, rows: DataFrame) -> Iterator[Section]:
@@ -75,7 +59,7 @@ def control_sections(task: str, rows: DataFrame) -> Iterator[Section]:
     columns["MDL"] = column(rows[rows["metric"] == "compression"], "online-code")
     if columns := {name: entries for name, entries in columns.items() if entries}:
         legend = "; MDL is the online code's compression" * ("MDL" in columns)
-        yield f"Controls: {task}, {metric_name(metric)}{legend}", labelled_table("", columns)
+        yield labelled_section(f"Controls: {task}, {metric_name(metric)}{legend}", "", columns)
 
 
 def specificity_sections(table: DataFrame) -> Iterator[Section]:
@@ -86,4 +70,4 @@ def specificity_sections(table: DataFrame) -> Iterator[Section]:
     ]
     if lines:
         heading = "Most syntax-specific heads (pos-ambiguous / identity), chosen on held-out training rows"
-        yield heading, plain_table(ranking.columns[1:], lines)
+        yield Section(heading, list(ranking.columns[1:]), lines)

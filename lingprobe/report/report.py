@@ -6,33 +6,45 @@ from pandas import DataFrame
 from rich.console import Console
 
 from lingprobe.errors import InputError, require_choice
-from lingprobe.files import write_whole
+from lingprobe.files import staged, write_whole
 from lingprobe.probing.ablation import SWEEP
 from lingprobe.probing.probe_file import FILE_NAME
 from lingprobe.probing.study import Findings
-from lingprobe.report import table, terminal
+from lingprobe.report import provenance, table, terminal
+from lingprobe.report.folder import PAGE, RESULTS, picture_name, require_report_folder
 from lingprobe.report.heatmap import heatmap_png
+from lingprobe.report.html.probe_page import probe_fragment
+from lingprobe.report.html.rendering import whole_page
 
 
 class Report:
     """`table` holds the rows of results.csv, and `probes` the fitted probes.
 
     `skipped` maps each task that could not run to the reason; `notes` lists that and every other warning.
-    `settings` holds the arguments of `probe` that repeat the run.
+    `settings` holds the arguments of `probe` that repeat the run, and `versions` the software that ran it.
+    A notebook shows a report as the page that `save` writes.
     """
 
     def __init__(self, model: str, corpus: str, findings: Findings, settings: dict[str, object]) -> None:
         self.model, self.corpus, self.settings = model, corpus, settings
         self.table = table.results_table(findings)
-        self.probes = findings.probes
+        self.versions, self._checksums = provenance.versions(settings["device"]), provenance.checksums(settings)
+        self.probes, self._trees = findings.probes, getattr(findings, "trees", {})
         self.skipped = findings.skipped
         self.words_without_tokens = findings.words_without_tokens
         self.notes = findings.notes + [f"{task} was skipped: {reason}" for task, reason in self.skipped.items()]
         if self.words_without_tokens:
             self.notes.append(f"Words left out because they got no token of their own: {self.words_without_tokens:,}")
+        if unfinished := table.unconverged(self.table):
+            self.notes.append(f"{unfinished} probes did not converge, and may score too low; see results.csv")
 
     def __repr__(self) -> str:
         return f"<Report of {self.model} on {self.corpus}: {', '.join(table.probed_tasks(self.table))}>"
+
+    def _repr_html_(self) -> str:
+        run = {"command": provenance.command_parts(self.settings), "versions": self.versions}
+        facts = {"model": self.model, "corpus": self.corpus, "notes": self.notes, "checksums": self._checksums}
+        return probe_fragment(self.table, self._trees, **facts, **run)
 
     def grid(self, task: str) -> DataFrame:
         """The heads' accuracy, R² or UUAS, with layers down and heads across."""
@@ -56,12 +68,15 @@ class Report:
         terminal.show(console or Console(), f"{self.model} on {self.corpus}", self.table, self.notes)
 
     def save(self, folder: str | Path) -> None:
-        """Write results.csv, probes.safetensors and a heatmap, TASK.png, for each task."""
-        write_whole(Path(folder, "results.csv"), self.table.to_csv(index=False, lineterminator="\n").encode())
-        self.probes.save(Path(folder, FILE_NAME))
-        for task in self.table.loc[self.table["layer"].notna(), "task"].unique():
-            # Windows allows no colon in a file's name.
-            write_whole(Path(folder, f"{task.replace(':', '-')}.png"), heatmap_png(self._rows(task), self.model))
+        """Write results.csv, report.html, probes.safetensors and a heatmap, TASK.png, for each task."""
+        pictured = self.table.loc[self.table["layer"].notna(), "task"].unique()
+        require_report_folder(Path(folder), pictured)
+        with staged(Path(folder)) as stage:
+            write_whole(stage / RESULTS, self.table.to_csv(index=False, lineterminator="\n").encode())
+            write_whole(stage / PAGE, whole_page(f"Probes of {self.model}", self._repr_html_()).encode())
+            self.probes.save(stage / FILE_NAME)
+            for task in pictured:
+                write_whole(stage / picture_name(task), heatmap_png(self._rows(task), self.model))
 
     def _rows(self, task: str) -> DataFrame:
         require_choice("task in this report", task, list(self.table["task"].unique()))

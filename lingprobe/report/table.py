@@ -5,6 +5,7 @@ from dataclasses import fields
 import pandas
 from pandas import DataFrame, Series
 
+from lingprobe.probing.ablation import SWEEP
 from lingprobe.probing.scores import Score, ranked_heads
 from lingprobe.probing.study import Findings
 
@@ -36,6 +37,15 @@ def main_metric(table: DataFrame, task: str) -> DataFrame:
     return rows[rows["metric"] == rows["metric"].iloc[0]]
 
 
+def conditions(table: DataFrame, kind: str) -> list[str]:
+    """Those of one kind, such as "ablate"."""
+    return [condition for condition in table["condition"].unique() if condition.startswith(f"{kind}:")]
+
+
+def unconverged(table: DataFrame) -> int:
+    return int((~table.drop_duplicates(["task", "condition", "layer", "head"])["converged"]).sum())
+
+
 def baseline_rows(rows: DataFrame) -> DataFrame:
     return rows[rows["layer"].isna()].set_index("condition")
 
@@ -51,6 +61,17 @@ def head_rows(rows: DataFrame, condition: str = "probe") -> DataFrame:
 def head_grid(rows: DataFrame, condition: str = "probe", column: str = "value") -> DataFrame:
     """Layers down and heads across, for the rows of one task and metric."""
     return head_rows(rows, condition).pivot(index="layer", columns="head", values=column)
+
+
+def unsure_changes(rows: DataFrame) -> DataFrame:
+    """For each head of a sweep, whether the interval of its change holds 0."""
+    return (head_grid(rows, SWEEP, "change_ci_low") <= 0) & (head_grid(rows, SWEEP, "change_ci_high") >= 0)
+
+
+def change_reach(rows: DataFrame) -> float:
+    """Where a sweep's colours saturate. The last layer's heads feed a probe directly, and would wash out the rest."""
+    changes, probed = head_grid(rows, SWEEP, "change"), (rows["condition"] == "probe").any()
+    return max(1e-3, changes.iloc[: max(len(changes) - probed, 1)].abs().max(axis=None))
 
 
 def best_heads(rows: DataFrame) -> DataFrame:

@@ -1,42 +1,89 @@
 """The report as terminal tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pandas import DataFrame
+from rich import box
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from lingprobe.printable import printable
+from lingprobe.probing.ablation import LOSS_TASK, SWEEP
 from lingprobe.report.causal_sections import ablation_sections, patching_sections
-from lingprobe.report.layout import Section
-from lingprobe.report.probe_sections import control_sections, head_sections, layer_sections, specificity_sections
-from lingprobe.report.table import main_metric, probed_tasks
+from lingprobe.report.layout import LEGEND, Section, metric_name, number
+from lingprobe.report.probe_sections import best_head_sections, control_sections, layer_sections, specificity_sections
+from lingprobe.report.table import best_heads, head_grid, main_metric, probed_tasks, unsure_changes
 
-_LEGEND = (
-    "Brackets hold 95% bootstrap intervals over test sentences, paired for differences. "
-    "A head beats the baseline at a 5% error rate for all of a task's heads together."
-)
+_Headed = Iterator[tuple[str, Table]]
 
 
 def show(console: Console, title: str, table: DataFrame, notes: list[str]) -> None:
     console.print(Text(printable(title), style="bold"), soft_wrap=True)
     if table["ci_low"].notna().any():
-        console.print(_LEGEND, style="dim", highlight=False)
+        console.print(LEGEND, style="dim", highlight=False)
     for heading, section in _sections(table, console.width):
         console.print(Text(f"\n{heading}".rstrip(), style="bold"), soft_wrap=True)
         console.print(section)
-    if unfinished := int((~table.drop_duplicates(["task", "condition", "layer", "head"])["converged"]).sum()):
-        notes = [*notes, f"{unfinished} probes did not converge, and may score too low; see results.csv"]
     for note in notes:
         console.print(Text(printable(note), style="yellow"), soft_wrap=True)
 
 
-def _sections(table: DataFrame, width: int) -> Iterator[Section]:
+def plain_table(headers: Iterable[str], rows: Iterable[Iterable[str | Text]], compact: bool = False) -> Table:
+    table = Table(box=None if compact else box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
+    for header in headers:
+        table.add_column(Text(printable(header, keep="\n")), justify="right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(entry)) if isinstance(entry, str) else entry for entry in row))
+    return table
+
+
+def _sections(table: DataFrame, width: int) -> _Headed:
+    mains = {task: main_metric(table, task) for task in table["task"].unique()}
     for task in probed_tasks(table):
         rows = table[table["task"] == task]
-        yield from layer_sections(task, rows)
-        yield from head_sections(task, main_metric(table, task), width)
-        yield from control_sections(task, rows)
-    yield from specificity_sections(table)
-    yield from ablation_sections(table, width)
-    yield from patching_sections(table)
+        yield from _tables(layer_sections(task, rows))
+        yield from _head_grid(task, mains[task], width)
+        yield from _tables(best_head_sections(task, mains[task]))
+        yield from _tables(control_sections(task, rows))
+    yield from _tables(specificity_sections(table))
+    for task, rows in mains.items():
+        yield from _tables(ablation_sections(task, rows))
+    for task, rows in mains.items():
+        yield from _sweep(task, rows, width)
+    yield from _tables(patching_sections(table))
+
+
+def _tables(sections: Iterable[Section]) -> _Headed:
+    return ((heading, plain_table(headers, lines)) for heading, headers, lines in sections)
+
+
+def _head_grid(task: str, rows: DataFrame, width: int) -> _Headed:
+    if (best := best_heads(rows)).empty:
+        return
+    metric = rows["metric"].iloc[0]
+    styles = head_grid(rows, column="beats_baseline").fillna(True).map(lambda beats: "" if beats else "dim")
+    for layer, head in best.head(max(len(best) // 10, 1))[["layer", "head"]].itertuples(index=False):
+        styles.at[layer, head] = styles.at[layer, head] or "bold green"
+    tested = best["beats_baseline"].notna().any()
+    winners = f"; {best['beats_baseline'].sum()} of {len(best)} beat the baseline" * bool(tested)
+    for table in _grid_tables(head_grid(rows).map(number, metric=metric), styles, width):
+        yield f"Heads: {task}, {metric_name(metric)}{winners}", table
+
+
+def _sweep(task: str, rows: DataFrame, width: int) -> _Headed:
+    if (changes := head_grid(rows, SWEEP, "change")).empty:
+        return
+    metric, where = rows["metric"].iloc[0], "" if task == LOSS_TASK else f" at layer {rows['layer'].max()}"
+    styles = unsure_changes(rows).map(lambda unsure: "dim" if unsure else "")
+    for table in _grid_tables(changes.map(number, metric=metric, sign="+"), styles, width):
+        yield f"Change without each head: {task}, {metric_name(metric)}{where}", table
+
+
+def _grid_tables(entries: DataFrame, styles: DataFrame, width: int) -> Iterator[Table]:
+    """A grid of heads, in as many tables as it takes to fit the terminal."""
+    step = max((width - len(" layer")) // (1 + max(map(len, entries.stack()))), 1)
+    for first in range(0, entries.shape[1], step):
+        heads = entries.columns[first : first + step]
+        lines = ([Text(str(k)), *(Text(entries.at[k, h], styles.at[k, h]) for h in heads)] for k in entries.index)
+        yield plain_table(["layer", *(f"h{head}" for head in heads)], lines, compact=True)
