@@ -36,13 +36,20 @@ def write_whole(path: Path, content: bytes) -> None:
         if _is_a_stream(path):
             path.write_bytes(content)
             return
+        with drafted(path) as draft:
+            draft.write_bytes(content)
+
+
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """Yields a place to write, which becomes `path` once it is safely on the disk."""
+    with _explained(path):
         path = path.resolve()  # a link keeps pointing to the file
         draft = path.with_name(f".{uuid.uuid4().hex}.part")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with draft.open("xb") as file:
-                file.write(content)
-                file.flush()
+            yield draft
+            with draft.open("r+b") as file:
                 os.fsync(file.fileno())
             draft.replace(path)
         finally:

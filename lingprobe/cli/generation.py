@@ -12,6 +12,7 @@ from lingprobe.cli.shared_options import add_machine_options
 from lingprobe.corpus.text_files import read_lines
 from lingprobe.errors import InputError
 from lingprobe.files import require_writable_file
+from lingprobe.launch import is_follower
 from lingprobe.steering.bags import TOPICS, merged, read_bags
 from lingprobe.steering.samples import Sample
 from lingprobe.steering.settings import WINDOWS, WITH_STRENGTH, Settings
@@ -97,7 +98,7 @@ class Generation:
         self.settings, self.prompts = Settings.of(self._chosen), _prompts(options)
         self.words = merged(read_bags(options["bag_of_words"]))
         self.is_steered = bool(self.words or read_bags(options["avoid"]) or options["discrim"] is not None)
-        self.verbosity = _VERBOSITIES.index(options["verbosity"])
+        self.verbosity = 0 if is_follower() else _VERBOSITIES.index(options["verbosity"])
         if options["no_cuda"] and options["device"] not in (None, "cpu"):
             raise InputError(f"--no_cuda contradicts --device {options['device']}")
         self.machine = {"device": "cpu" if options["no_cuda"] else options["device"], "dtype": options["dtype"]}
@@ -123,7 +124,8 @@ class Generation:
     def _steerer(self) -> "Steerer":
         from lingprobe.steering.steerer import Steerer
 
-        return Steerer(self._options["pretrained_model"], **self.machine, backend=self._options["backend"])
+        options = self._options
+        return Steerer(options["pretrained_model"], **self.machine, backend=options["backend"], distributed=True)
 
     @cached_property
     def _attributes(self) -> dict[str, Any]:

@@ -1,14 +1,17 @@
 """The `lingprobe` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import NoReturn
 
 from lingprobe import __version__
 from lingprobe.cli import apply, evaluate, probe, steer, train_head
 from lingprobe.errors import InputError
+from lingprobe.launch import is_follower
 from lingprobe.printable import printable
 
 
@@ -31,7 +34,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.configure(commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY))
     try:
         options = vars(parser.parse_args(arguments))
-        options.pop("run")(**options)
+        run = options.pop("run")
+        if not is_follower():
+            run(**options)
+        elif run in (probe.run, steer.run, evaluate.run):  # the other commands have no work to share
+            with redirect_stdout(io.StringIO()):
+                run(**options | dict.fromkeys(options.keys() & {"out", "html"}))
     except InputError as error:
         print(f"lingprobe: error: {printable(str(error))}", file=sys.stderr)
         return 2

@@ -1,7 +1,7 @@
 """`Steerer`: a model, prepared once, that generates steered text."""
 
 import os
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -25,6 +25,7 @@ from lingprobe.steering.related_words import Thesaurus
 from lingprobe.steering.samples import Sample
 from lingprobe.steering.settings import Settings
 from lingprobe.steering.spelling import Speller
+from lingprobe.team import team_for
 from lingprobe_kernels.matmul import full_precision
 
 
@@ -38,7 +39,10 @@ class _Job(NamedTuple):
 
 
 class Steerer:
-    """`Steerer(name or folder)`, or `Steerer(model, tokenizer)`, which leaves the model as it is."""
+    """`Steerer(name or folder)`, or `Steerer(model, tokenizer)`, which leaves the model as it is.
+
+    With `distributed`, the ranks of a torchrun job share out the samples. All must make the same calls.
+    """
 
     def __init__(
         self,
@@ -48,7 +52,10 @@ class Steerer:
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         backend: str = "auto",
+        distributed: bool = False,
     ) -> None:
+        self._team = team_for(distributed)
+        device = self._team.own_device(device) if tokenizer is None and not isinstance(model, tuple) else device
         self._model = open_causal_model(model if tokenizer is None else (model, tokenizer), device, dtype, backend)
         self._decoder, self._speller = self._model.decoder, Speller(self._model)
         self.tokenizer = self._model.tokenizer
@@ -88,6 +95,8 @@ class Steerer:
         with torch.inference_mode(False), torch.no_grad(), full_precision(self._decoder.device):
             job = self._prepare(prompt, bag_of_words, discrim, class_label, **options)
             samples = self._winners(job, self._run(job, watch))
+        if on_progress and (elsewhere := len(job.requests) - len(self._team.share(job.requests))):
+            on_progress(elsewhere * job.settings.length)
         stream(samples[0].text)
         return samples
 
@@ -165,7 +174,10 @@ class Steerer:
     def _run(self, job: _Job, watch: Callable[[list[int], int, list[list[int]]], None]) -> list[Sample]:
         settings, samples = job.settings, {}
         end_tokens = self._model.end_tokens if settings.stop_at_eos else set()
-        for indices in plan_batches(self._decoder, job.requests, settings):
+        self._team.require_same(prompts=job.requests, options=settings, bags=(job.bags, job.avoided))
+        own = self._team.share(range(len(job.requests)))
+        for places in plan_batches(self._decoder, self._team.share(job.requests), settings):
+            indices = [own[place] for place in places]
             batch = [job.requests[index] for index in indices]
             results = run_batch(self._decoder, batch, job.attributes, settings, end_tokens, partial(watch, indices))
             for index, request, (token_ids, loss, push) in zip(indices, batch, results, strict=True):
@@ -173,6 +185,7 @@ class Steerer:
                 text, steered = self._model.continuation(request.context, token_ids), bool(job.attributes)
                 pieces, name = self._speller.pieces(request.context, token_ids, text), self._decoder.name
                 samples[index] = Sample(prompt, text, token_ids, steered, loss, name, settings.chat, pieces, push)
+        samples = dict(ChainMap(*self._team.gather(samples)))
         return [samples[index] for index in sorted(samples)]
 
     def _winners(self, job: _Job, candidates: list[Sample]) -> list[Sample]:
