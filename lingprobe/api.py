@@ -6,12 +6,15 @@ from pathlib import Path
 import torch
 
 from lingprobe import defaults
+from lingprobe.activations.archive import Resources
+from lingprobe.activations.budget import parse_size
 from lingprobe.backend import operations_for
 from lingprobe.corpus.alignment import POOLS
 from lingprobe.corpus.formats import is_labelled
 from lingprobe.errors import InputError, require_choice
 from lingprobe.files import require_writable
 from lingprobe.models.language_model import ModelSource, device_for, open_model
+from lingprobe.models.loading import DeviceMap
 from lingprobe.models.model_file import is_model_file
 from lingprobe.probing.labels import TaskOptions
 from lingprobe.probing.material import Files, Sequences
@@ -21,6 +24,7 @@ from lingprobe.probing.study import run_study
 from lingprobe.progress import hidden_progress, shown_progress
 from lingprobe.report.report import Report
 from lingprobe.solvers.settings import Settings
+from lingprobe.team import team_for
 
 
 def probe(
@@ -49,6 +53,10 @@ def probe(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     backend: str = "auto",
+    device_map: DeviceMap = None,
+    memory: str | int | None = None,
+    cache: str | Path | None = None,
+    distributed: bool = False,
     seed: int = 0,
     progress: bool = False,
 ) -> Report:
@@ -56,9 +64,11 @@ def probe(
 
     `data` and `test` are CoNLL-U, plain text (.txt) or labelled texts (.tsv, .csv). Without `test`, a quarter of
     `data` is held out. Without `data`, a slot-stack model reads its own shards and any other the built-in sample.
-    With `out`, the report is also saved to that folder. docs/probing.md explains each option.
+    With `out`, the report is also saved to that folder. docs/probing.md explains each option, and
+    docs/scale.md `memory`, `cache`, `device_map` and `distributed`, with which every rank must make this call.
     """
     arguments = dict(locals())
+    team = team_for(distributed)  # first, so that no rank waits for one that has given up
     # Whatever can be refused is refused before the model loads.
     (ablated, sweep), (patched, _) = parse_heads("ablate", ablate), parse_heads("patch", patch)
     asked = names((["label"] if is_labelled(data) else defaults.TASKS) if tasks is None else tasks)
@@ -78,14 +88,21 @@ def probe(
     )
     pool = pool or ("mean" if "label" in plan.tasks else "every" if is_model_file(model) else defaults.POOL)
     require_choice("pool", pool, POOLS)
+    resources = Resources(parse_size(memory), None if cache is None else Path(cache), team)
+    if not isinstance(model, tuple | list) and device_map is None:
+        device = team.own_device(device)
     operations_for(backend, device_for(model, device))
-    if out is not None:
-        require_writable(Path(out))
+    out, stages = out if team.rank == 0 else None, shown_progress if progress and team.rank == 0 else hidden_progress
+    for folder in (out, cache):
+        if folder is not None:
+            require_writable(Path(folder))
     corpus = _corpus(model, data, test, seqs, plan, spacy_model)
-    opened = open_model(model, device, dtype, checkpoint=ckpt, with_loss=bool(ablated or sweep), seed=int(seed))
+    opened = open_model(
+        model, device, dtype, checkpoint=ckpt, with_loss=bool(ablated or sweep), seed=int(seed), device_map=device_map
+    )
     plan.layers_of(opened.anatomy)  # before any text is annotated
     material = corpus.material(opened, pool, seed)
-    findings = run_study(opened, material, plan, shown_progress if progress else hidden_progress)
+    findings = run_study(opened, material, plan, resources, stages)
     used = {"pool": pool, "device": opened.network.device, "dtype": opened.network.dtype}
     used["model"] = opened.name if isinstance(model, tuple | list) else model
     report = Report(opened.name, material.name, findings, arguments | used)

@@ -9,14 +9,18 @@ from pathlib import Path
 
 from lingprobe.errors import InputError
 
+DRAFT_SUFFIX = ".part"
 _IN_A_FOLDER = ("results.csv", "probes.safetensors")
 
 
 def require_writable(folder: Path) -> None:
     """Fail now rather than after the work. Leaves nothing behind."""
     with _explained(folder):
-        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        tempfile.TemporaryFile(dir=nearest).close()
+        tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
 
 
 def require_writable_file(path: Path, inputs: Iterable[str | os.PathLike[str] | None] = ()) -> None:
@@ -45,7 +49,7 @@ def drafted(path: Path) -> Iterator[Path]:
     """Yields a place to write, which becomes `path` once it is safely on the disk."""
     with _explained(path):
         path = path.resolve()  # a link keeps pointing to the file
-        draft = path.with_name(f".{uuid.uuid4().hex}.part")
+        draft = path.with_name(f".{uuid.uuid4().hex}{DRAFT_SUFFIX}")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield draft

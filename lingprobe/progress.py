@@ -1,10 +1,13 @@
 """A progress bar for each stage, on standard error."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+# Opens a stage of the work, given its name and size, and yields a function to call with each advance.
+Stages = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from lingprobe.cli.main import main
 from lingprobe.corpus.conllu import read_conllu
 from lingprobe.models.capture import capture
 from lingprobe.models.encoding import encode
-from lingprobe.models.interventions import Head, mean_outputs, replacing, run_variants
+from lingprobe.models.interventions import Head, replacing, run_variants, summed_outputs
 from lingprobe.models.language_model import open_model
 
 KEY = ["task", "layer", "head", "metric"]
@@ -97,7 +97,8 @@ def test_mean_ablation_uses_the_mean_over_training_tokens(treebank):
             model(torch.tensor([[0, *tokenizer(sentence.text).input_ids]]))
     mean, opened = torch.cat(seen).mean(0).view(3, -1), open_model((model, tokenizer))
     text = encode(sentences, tokenizer, opened.anatomy, "last")
-    assert_close(mean_outputs(opened, text, [1], lambda rows: None)[1].float(), mean)
+    tokens = sum(len(window.token_ids) for window in text.windows)
+    assert_close(summed_outputs(opened, text.windows, [1], lambda rows: None)[0].float() / tokens, mean)
     cut = without(model, (1, 2))
     projection_of(cut, 1)[0].bias.data += projection_of(model, 1)[1][:, 1] @ mean[1]
     table = probe((model, tokenizer), *treebank, "depth", ablate=(1, 2), ablate_mode="mean", heads=False).table

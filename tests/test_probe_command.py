@@ -29,7 +29,7 @@ def test_the_default_job(tiny_folder, capsys):
     printed = capsys.readouterr()
     sections = ["model-labelled", "Baselines", "gain over layer 0", "Heads: pos-ambiguous", "syntax-specific"]
     assert sorted(sections, key=printed.out.index) == sections
-    assert "probing identity" in printed.err
+    assert "probing the text" in printed.err
     table = pandas.read_csv("lingprobe-results/results.csv")
     probes = table[table.condition == "probe"]
     assert not table.duplicated(KEY).any()

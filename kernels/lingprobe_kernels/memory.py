@@ -1,10 +1,16 @@
 """How much memory there is, how much to work on at once, and buffers that are quick to touch."""
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import numpy
 import torch
 from torch import Tensor
+
+# For versions 2 and 1: the file with the limit, and the statistic of what cannot be dropped to meet it.
+_CONTROL_GROUP_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -21,9 +27,24 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         import psutil
 
-        return int(psutil.virtual_memory().available)
+        return min([int(psutil.virtual_memory().available), *_room_in_control_groups()])
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _room_in_control_groups(
+    memberships: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+) -> Iterator[int]:
+    """Containers and cluster jobs are killed at limits far below what the machine has free."""
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if controller not in _CONTROL_GROUP_FILES:
+            continue
+        limit, held = _CONTROL_GROUP_FILES[controller]
+        for path in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
+            with suppress(OSError, ValueError, KeyError):  # hidden from us, or with no limit
+                usage = dict(map(str.split, (root / controller / path / "memory.stat").read_text().splitlines()))
+                yield max(int((root / controller / path / limit).read_text()) - int(usage[held]), 0)
 
 
 def piece_size(device: torch.device) -> int:

@@ -19,6 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     _add_inputs(parser.add_argument_group("model and text"))
     _add_probes(parser.add_argument_group("probes"))
     _add_checks(parser.add_argument_group("controls and causal checks"))
+    _add_resources(parser.add_argument_group("large jobs"))
     add = parser.add_argument
     add("--out", metavar="DIR", help=f"for the results, heatmaps and probes (default: a new {_DEFAULT_FOLDER} folder)")
     add_machine_options(parser)
@@ -86,13 +87,31 @@ def _add_checks(group: Any) -> None:
     add("--resamples", type=int, default=defaults.RESAMPLES, metavar="N", help="for intervals (default: %(default)s)")
 
 
+def _add_resources(group: Any) -> None:
+    add = group.add_argument
+    add(
+        "--memory",
+        metavar="SIZE",
+        help="for activations, such as 3GB; the rest go to disk (default: 60%% of what is free)",
+    )
+    add("--cache", metavar="DIR", help="keep the activations there, for later runs and to resume a killed one")
+    add(
+        "--device-map",
+        "--device_map",
+        metavar="MAP",
+        help="spread the model over the GPUs: auto, balanced or sequential",
+    )
+
+
 def run(layers: list[list[int] | None] | None, out: str | None, **options: Any) -> None:
     from lingprobe.api import probe
 
     chosen = None if layers is None or None in layers else [layer for part in layers for layer in part or ()]
     folder = out or _unused_folder()
-    probe(layers=chosen, out=folder, progress=True, **options).show()
-    print(f"\nWrote results.csv, probes.safetensors and a heatmap for each task to {printable(str(folder))}")
+    probe(layers=chosen, out=folder, progress=True, distributed=True, **options).show()
+    print(
+        f"\nWrote results.csv, report.html, probes.safetensors and a heatmap for each task to {printable(str(folder))}"
+    )
 
 
 def _layers(text: str) -> list[int] | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -42,18 +42,10 @@ class Batch:
         return torch.nn.functional.pad(following, (0, 1), value=_IGNORED)
 
 
-def batches(
-    windows: list[Window], device: torch.device, training_rows: int = 0, batch_tokens: int | None = None
-) -> Iterator[Batch]:
-    """The longest first, so that a batch too large fails at once.
-
-    The first `training_rows` get batches of their own, so that the test text cannot touch even their rounding.
-    """
-    size = batch_tokens or _BATCH_TOKENS[device.type]
-    for _, part in groupby(windows, lambda window: window.rows[0] < training_rows):
-        own = list(part)
-        for batch in like_lengths([window.token_ids for window in own], size):
-            yield Batch.of([own[index] for index in batch], device)
+def batches(windows: Sequence[Window], device: torch.device, batch_tokens: int | None = None) -> Iterator[Batch]:
+    """The longest first, so that a batch too large fails at once."""
+    for batch in like_lengths([window.token_ids for window in windows], batch_tokens or _BATCH_TOKENS[device.type]):
+        yield Batch.of([windows[index] for index in batch], device)
 
 
 def like_lengths(texts: Sequence[Sized], tokens: int) -> Iterator[list[int]]:

@@ -1,22 +1,39 @@
 """The activations of layers and heads, from one forward pass."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from lingprobe.errors import InputError
 from lingprobe.models.anatomy import Anatomy
 from lingprobe.models.batches import Batch, batches
-from lingprobe.models.encoding import EncodedText, require_known_tokens
+from lingprobe.models.encoding import EncodedText, Window, require_known_tokens
+from lingprobe.models.pooling import Pooling, Watcher
 from lingprobe_kernels.memory import allocate, free_bytes
 
-Watcher = Callable[[Tensor], None]  # shown the states of a batch, [windows, length, width]
+
+class Site(NamedTuple):
+    """A place to read the model: a layer, or that layer's heads side by side."""
+
+    layer: int
+    of_heads: bool = False
+
+    def __str__(self) -> str:
+        return f"{'heads' if self.of_heads else 'layer'}.{self.layer}"
+
+    def width(self, anatomy: Anatomy) -> int:
+        return anatomy.heads * anatomy.head_width if self.of_heads else anatomy.width
+
+
+def sites_of(anatomy: Anatomy, layers: Sequence[int], with_heads: bool) -> list[Site]:
+    """The layers come first. Heads that are slices of their layer need no site of their own."""
+    projected = with_heads and not anatomy.heads_are_slices
+    return [Site(layer) for layer in layers] + [Site(layer, True) for layer in layers if projected and layer > 0]
 
 
 @dataclass(frozen=True)
@@ -31,37 +48,40 @@ class _Captured(Exception):
     """Ends a forward pass at the deepest layer wanted."""
 
 
-@torch.no_grad()
 def capture(
     model: Any,
     anatomy: Anatomy,
     text: EncodedText,
     layers: Sequence[int],
     with_heads: bool = True,
-    training_rows: int = 0,
     batch_tokens: int | None = None,
-    advance: Callable[[int], None] = lambda rows: None,
 ) -> Activations:
     """Layer 0 is the first block's input and layer k is block k's output; `layers` ascend."""
-    require_known_tokens((max(window.token_ids) for window in text.windows), anatomy.vocabulary)
-    rows, device = len(text.sources), model.device
-    head_layers = [layer for layer in layers if with_heads and layer > 0]
-    projected = [] if anatomy.heads_are_slices else head_layers
-    shapes = (rows, len(layers), anatomy.width), (rows, len(projected), anatomy.heads, anatomy.head_width)
+    rows, sites = len(text.sources), sites_of(anatomy, layers, with_heads)
+    shapes = (rows, len(layers), anatomy.width), (rows, len(sites) - len(layers), anatomy.heads, anatomy.head_width)
     layer_store, head_store = allocate_stores(model, *shapes)
-    pooling = Pooling(text, device)
-    with ExitStack() as hooks:
-        for slot, layer in enumerate(projected):
-            hooks.enter_context(watch_heads(anatomy, layer, pooling.into(head_store[:, slot].flatten(1))))
-        for slot, layer in enumerate(layers):
-            hooks.enter_context(watch_layer(anatomy, layer, pooling.into(layer_store[:, slot])))
-        for batch in batches(text.windows, device, training_rows, batch_tokens):
-            pooling.batch = batch
-            read(model, anatomy, batch, layers[-1])
-            advance(len(batch.rows))
+    stores = dict(zip(sites, [*layer_store.unbind(1), *head_store.flatten(2).unbind(1)], strict=True))
+    capture_into(model, anatomy, text.windows, stores, batch_tokens)
+    head_layers = [layer for layer in layers if with_heads and layer > 0]
     if head_layers and anatomy.heads_are_slices:
         head_store = layer_store[:, -len(head_layers) :].unflatten(2, (anatomy.heads, -1))
     return Activations(list(layers), layer_store, head_layers, head_store)
+
+
+@torch.no_grad()
+def capture_into(
+    model: Any, anatomy: Anatomy, windows: list[Window], stores: Mapping[Site, Tensor], batch_tokens: int | None = None
+) -> None:
+    """Fill each site's store, [rows, width]."""
+    require_known_tokens((max(window.token_ids) for window in windows), anatomy.vocabulary)
+    pooling = Pooling(windows, model.device)
+    with ExitStack() as hooks:
+        for site, store in stores.items():
+            watch = watch_heads if site.of_heads else watch_layer
+            hooks.enter_context(watch(anatomy, site.layer, pooling.into(store)))
+        for batch in batches(windows, model.device, batch_tokens):
+            pooling.batch = batch
+            read(model, anatomy, batch, max(stores).layer)
 
 
 def read(model: Any, anatomy: Anatomy, batch: Batch, deepest: int) -> None:
@@ -89,37 +109,6 @@ def watch_layer(anatomy: Anatomy, layer: int, watcher: Watcher) -> Any:
 def watch_heads(anatomy: Anatomy, layer: int, watcher: Watcher) -> Any:
     """The same for a layer's heads, side by side."""
     return anatomy.projections[layer - 1].register_forward_pre_hook(lambda _, args: watcher(args[0]))
-
-
-class Pooling:
-    """Pools the states of the current `batch` into their rows."""
-
-    batch: Batch
-
-    def __init__(self, text: EncodedText, device: torch.device) -> None:
-        rows = torch.tensor([row for window in text.windows for row in window.rows])
-        lengths = torch.tensor([len(span) for window in text.windows for span in window.spans])
-        self._split_rows = len(rows) > len(text.sources)
-        self._row_lengths = rows.bincount(lengths).to(device)
-
-    def into(self, store: Tensor) -> Watcher:
-        """`store` is [rows, width]."""
-        if self._split_rows:
-            store.zero_()
-        return lambda states: self._keep(states.flatten(0, 1), store)
-
-    def _keep(self, states: Tensor, store: Tensor) -> None:
-        rows, lengths, positions = self.batch.rows, self.batch.span_lengths, self.batch.positions
-        if len(positions) == len(rows):
-            pooled = states.index_select(0, positions)
-        else:
-            wide = states.to(torch.promote_types(states.dtype, torch.float32))
-            pooled = functional.embedding_bag(positions, wide, lengths.cumsum(0) - lengths, mode="mean")
-        if self._split_rows:
-            shares = (lengths / self._row_lengths[rows]).to(pooled.dtype)
-            store.index_add_(0, rows, (pooled * shares[:, None]).to(store.dtype))
-        else:
-            store.index_copy_(0, rows, pooled.to(store.dtype))
 
 
 def allocate_stores(model: Any, *shapes: tuple[int, ...]) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Changing a head's output inside the forward pass, so that every later layer feels it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,10 +12,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lingprobe.models.anatomy import Anatomy
 from lingprobe.models.batches import Batch, batches
-from lingprobe.models.capture import Pooling, allocate_stores, read, watch_heads, watch_layer
-from lingprobe.models.encoding import EncodedText
+from lingprobe.models.capture import allocate_stores, read, watch_heads, watch_layer
+from lingprobe.models.encoding import EncodedText, Window
 from lingprobe.models.language_model import LanguageModel
 from lingprobe.models.next_token_loss import NextTokenLoss
+from lingprobe.models.pooling import Pooling
 
 Edit = Callable[[Batch], AbstractContextManager[object]]
 
@@ -36,7 +37,7 @@ def replacing(anatomy: Anatomy, head: Head, value: Tensor, positions: Tensor | N
     def replace(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         joined = args[0].clone(memory_format=torch.contiguous_format)
         by_head = joined.view(-1, anatomy.heads, anatomy.head_width)
-        by_head[slice(None) if positions is None else positions, head.head - 1] = value.to(joined)
+        by_head[slice(None) if positions is None else positions.to(joined.device), head.head - 1] = value.to(joined)
         return joined, *args[1:]
 
     # Ahead of any hook that watches the heads, which must see what the model sees.
@@ -44,24 +45,23 @@ def replacing(anatomy: Anatomy, head: Head, value: Tensor, positions: Tensor | N
 
 
 @torch.no_grad()
-def mean_outputs(
-    model: LanguageModel, text: EncodedText, layers: Iterable[int], advance: Callable[[int], None]
-) -> dict[int, Tensor]:
-    """For each layer, its heads' mean output over all tokens of the text: [heads, head_width]."""
+def summed_outputs(
+    model: LanguageModel, windows: Sequence[Window], layers: Sequence[int], advance: Callable[[int], None]
+) -> Tensor:
+    """The heads' outputs, summed over all tokens: [layers, heads, head_width], on the host."""
     network, anatomy = model.network, model.anatomy
-    shape, tokens = (anatomy.heads, anatomy.head_width), sum(len(window.token_ids) for window in text.windows)
-    means = {layer: torch.zeros(shape, dtype=torch.float64, device=network.device) for layer in layers}
+    sums = torch.zeros(len(layers), anatomy.heads * anatomy.head_width, dtype=torch.float64)
 
-    def add(layer: int, joined: Tensor) -> None:
-        means[layer] += joined[batch.mask.bool()].sum(0, dtype=torch.float64).view(shape) / tokens
+    def add(total: Tensor, joined: Tensor) -> None:
+        total += joined[batch.mask.to(joined.device, torch.bool)].sum(0, dtype=torch.float64).cpu()
 
     with ExitStack() as hooks:
-        for layer in means:
-            hooks.enter_context(watch_heads(anatomy, layer, partial(add, layer)))
-        for batch in batches(text.windows, network.device):
-            read(network, anatomy, batch, max(means))
+        for layer, total in zip(layers, sums, strict=True):
+            hooks.enter_context(watch_heads(anatomy, layer, partial(add, total)))
+        for batch in batches(windows, network.device):
+            read(network, anatomy, batch, max(layers))
             advance(len(batch.rows))
-    return means
+    return sums.unflatten(1, (anatomy.heads, -1))
 
 
 class Variants(NamedTuple):
@@ -84,7 +84,7 @@ def run_variants(
     network, anatomy, rows = model.network, model.anatomy, len(text.sources)
     (store,) = allocate_stores(network, (rows, len(edits), len(layers), anatomy.width))
     losses = torch.zeros(rows, len(edits) + 1, dtype=torch.float64, device=network.device)
-    pooling = Pooling(text, network.device)
+    pooling = Pooling(text.windows, network.device)
     watchers = [[pooling.into(part) for part in variant.unbind(1)] for variant in store.unbind(1)]
     for batch in batches(text.windows, network.device, batch_tokens=loss.batch_tokens if loss else None):
         pooling.batch, sums = batch, []

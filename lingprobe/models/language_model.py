@@ -16,10 +16,11 @@ from lingprobe.errors import InputError
 from lingprobe.models.anatomy import Anatomy, find_anatomy
 from lingprobe.models.batches import Batch
 from lingprobe.models.byte_tokenizer import ByteTokenizer
-from lingprobe.models.loading import load_pretrained, load_with_any_head, resolve_device, resolve_dtype
+from lingprobe.models.loading import DeviceMap, load_pretrained, load_with_any_head, resolve_device, resolve_dtype
 from lingprobe.models.model_file import import_model_file, is_model_file, load_checkpoint
 from lingprobe.models.next_token_loss import NextTokenLoss, summed_cross_entropy
 from lingprobe.models.slot_stack import SlotStack
+from lingprobe.models.spread import is_spread, require_left_as_it_is, untrained_twin
 from lingprobe.models.working_copy import working_copy
 
 ModelSource = str | os.PathLike[str] | tuple[Any, Any]
@@ -47,6 +48,8 @@ def device_for(source: ModelSource, device: str | torch.device | None) -> torch.
         return resolve_device(device)
     if not (isinstance(source, tuple | list) and len(source) == 2 and hasattr(source[0], "base_model")):
         raise InputError("model must be a name, a folder, or a (transformers model, tokenizer) pair")
+    if is_spread(source[0]):
+        require_left_as_it_is(source[0], device and resolve_device(device), None)
     return resolve_device(device or source[0].device)
 
 
@@ -58,8 +61,11 @@ def open_model(
     checkpoint: str | os.PathLike[str] | None = None,
     with_loss: bool = False,
     seed: int = 0,
+    device_map: DeviceMap = None,
 ) -> LanguageModel:
     """`with_loss` keeps the next-token head, if there is one. `seed` draws the weights that no checkpoint gives."""
+    if device_map is not None and (device is not None or isinstance(source, tuple | list) or is_model_file(source)):
+        raise InputError("device_map spreads a transformers model as it loads: give a name or a folder, and no device")
     if not isinstance(source, tuple | list) and is_model_file(source):
         return _open_slot_stack(Path(source), device, dtype, checkpoint, with_loss, seed)
     if checkpoint is not None:
@@ -68,23 +74,30 @@ def open_model(
     precision = resolve_dtype(dtype, place)
     if isinstance(source, str | os.PathLike):
         load = load_with_any_head if with_loss else partial(load_pretrained, with_head=False)
-        model, tokenizer = load(os.fspath(source), precision)
+        model, tokenizer = load(os.fspath(source), precision, device_map=device_map)
     else:
         model, tokenizer = source
     with_loss = with_loss and model.get_output_embeddings() is not None
-    whole: Any = working_copy(model if with_loss else model.base_model, place, precision)
+    if spread := is_spread(model):
+        require_left_as_it_is(model, None, dtype and resolve_dtype(dtype, place))
+
+    def prepared(original: Any, dtype: torch.dtype | None) -> Any:
+        return working_copy(original, None, None) if spread else working_copy(original, place, dtype)
+
+    whole = prepared(model if with_loss else model.base_model, precision)
     network = whole.base_model
-    anatomy = find_anatomy(network)
+    anatomy, dispatched = find_anatomy(network), model if spread else None
 
     def rebuild() -> tuple[Any, Anatomy]:
-        fresh = working_copy(type(network)(copy.deepcopy(network.config)), place, network.dtype)
+        new = untrained_twin(dispatched).base_model if spread else type(network)(copy.deepcopy(network.config))
+        fresh = prepared(new, network.dtype)
         return fresh, find_anatomy(fresh)
 
     def losses(batch: Batch) -> Tensor:
         output = whole(input_ids=batch.token_ids, attention_mask=batch.mask, use_cache=False)
         return summed_cross_entropy(output.logits, batch)
 
-    loss = NextTokenLoss(losses) if with_loss and anatomy.causal else None
+    loss = NextTokenLoss(losses, whole) if with_loss and anatomy.causal else None
     return LanguageModel(model.name_or_path or type(model).__name__, network, tokenizer, anatomy, rebuild, loss)
 
 

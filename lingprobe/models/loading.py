@@ -9,6 +9,7 @@ import torch
 from lingprobe.errors import InputError, require_choice
 from lingprobe.models.steerable import require_steerable
 
+DeviceMap = str | dict[str, int | str] | None  # as transformers takes it
 _DTYPES = {
     "fp32": torch.float32,
     "float32": torch.float32,
@@ -43,7 +44,9 @@ def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torc
     return _DTYPES[name]
 
 
-def load_pretrained(name: str, dtype: torch.dtype | None, with_head: bool) -> tuple[Any, Any]:
+def load_pretrained(
+    name: str, dtype: torch.dtype | None, with_head: bool, device_map: DeviceMap = None
+) -> tuple[Any, Any]:
     """The model, with or without its next-token head, and its tokenizer."""
     from transformers import AutoModel, AutoModelForCausalLM
 
@@ -51,10 +54,10 @@ def load_pretrained(name: str, dtype: torch.dtype | None, with_head: bool) -> tu
         require_steerable(config)
         return AutoModelForCausalLM
 
-    return _load(name, dtype, steerable if with_head else lambda config: AutoModel)
+    return _load(name, dtype, steerable if with_head else lambda config: AutoModel, device_map)
 
 
-def load_with_any_head(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
+def load_with_any_head(name: str, dtype: torch.dtype | None, device_map: DeviceMap = None) -> tuple[Any, Any]:
     """With its next-token head if the checkpoint was saved with one."""
     from transformers import AutoModel, AutoModelForCausalLM
 
@@ -62,7 +65,7 @@ def load_with_any_head(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
         has_head = any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in config.architectures or ())
         return AutoModelForCausalLM if has_head else AutoModel
 
-    return _load(name, dtype, as_saved)
+    return _load(name, dtype, as_saved, device_map)
 
 
 def load_classifier(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
@@ -71,7 +74,9 @@ def load_classifier(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
     return _load(name, dtype, lambda config: AutoModelForSequenceClassification)
 
 
-def _load(name: str, dtype: torch.dtype | None, auto_class_for: Callable[[Any], Any]) -> tuple[Any, Any]:
+def _load(
+    name: str, dtype: torch.dtype | None, auto_class_for: Callable[[Any], Any], device_map: DeviceMap = None
+) -> tuple[Any, Any]:
     from transformers import AutoConfig, AutoTokenizer
 
     try:
@@ -82,6 +87,7 @@ def _load(name: str, dtype: torch.dtype | None, auto_class_for: Callable[[Any], 
                 name,
                 config=config,
                 dtype=dtype or "auto",
+                device_map=device_map,
                 trust_remote_code=False,
                 weights_only=True,
                 output_loading_info=True,

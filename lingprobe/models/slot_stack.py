@@ -91,11 +91,11 @@ class SlotStack(nn.Module):
         with suppress(InputError):
             logits = self._call(3, self._padded(tokens))
             if logits is not None and logits.shape[1] >= self._length and logits.shape[2] >= anatomy.vocabulary:
-                return NextTokenLoss(self._losses_from_logits)
+                return NextTokenLoss(self._losses_from_logits, self)
         with suppress(InputError):
             # Its loss would count any padding.
             if not self._shortest_input and self._call(0, self._padded(tokens), tokens) is not None:
-                return NextTokenLoss(self._own_loss, batch_tokens=1)
+                return NextTokenLoss(self._own_loss, self, batch_tokens=1)
         return None
 
     def _losses_from_logits(self, batch: Batch) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lingprobe.models.spread import placement_hook
 from lingprobe_kernels.matmul import linear
 
 LinearMaker = Callable[[Tensor, Tensor | None], nn.Module]
@@ -23,10 +24,14 @@ class FastLinear(nn.Module):
 
 
 def working_copy(
-    model: nn.Module, device: torch.device, dtype: torch.dtype | None, make_linear: LinearMaker = FastLinear
+    model: nn.Module, device: torch.device | None, dtype: torch.dtype | None, make_linear: LinearMaker = FastLinear
 ) -> nn.Module:
-    """The model in evaluation mode. Weights are shared where their device and dtype already fit."""
-    tensors: dict[int, Tensor] = {}
+    """The model in evaluation mode. Weights are shared where their device and dtype already fit.
+
+    With no `device`, each weight stays where it is.
+    """
+    # Copying a hook would copy the offloaded weights that it holds.
+    tensors: dict[int, object] = {id(hook): hook for hook in map(placement_hook, model.modules()) if hook is not None}
     for tensor in chain(model.parameters(), model.buffers()):
         if isinstance(tensor, nn.Parameter):
             # Buffers keep their precision: rotary frequencies are wrong in 16 bits.
@@ -37,7 +42,8 @@ def working_copy(
     clone = copy.deepcopy(model, tensors)
     for parent in list(clone.modules()):
         for name, child in parent.named_children():
-            setattr(parent, name, _faster(child, make_linear))
+            if device is not None or placement_hook(child) is None:
+                setattr(parent, name, _faster(child, make_linear))
     return clone.eval()
 
 

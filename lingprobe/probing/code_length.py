@@ -4,34 +4,33 @@ Both sides fit a probe to the labels sent so far, and use it to encode the next 
 """
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from lingprobe.probing.scores import Outcome, Score
+from lingprobe.probing.grids import Fit, Grid
+from lingprobe.probing.scores import Outcome
+from lingprobe.probing.structure import TreeTask
 from lingprobe.probing.tasks import Examples, Task
-from lingprobe.probing.workbench import Fitted, Grid, Workbench
+from lingprobe.probing.workbench import Workbench
 from lingprobe.solvers.settings import Settings
 
 _BLOCK_ENDS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1.0)
 
 
-def code_length_scores(bench: Workbench, grids: Sequence[Grid], intact: Sequence[Fitted]) -> Iterator[Score]:
-    for task, probes, outcome in intact:
-        if not (isinstance(task, Task) and task.classes):
-            continue
-        places = torch.randperm(int(task.train.sentences.max()) + 1, generator=bench.random())
-        shuffled = replace(task, train=task.train.take(places[task.train.sentences].argsort(stable=True)))
-        with bench.fitting(f"coding {task.name}", grids, len(_BLOCK_ENDS) - 1) as settings:
-            parts = zip(grids, probes, settings, strict=True)
-            coded = [online_code(shuffled, grid.values, own.l2, setting) for grid, own, setting in parts]
-        bits, converged = (torch.cat(column).cpu() for column in zip(*coded, strict=True))
-        uniform = len(task.train.rows) * math.log2(len(task.classes))
-        draws = {"code_length": bits[None], "compression": uniform / bits[None]}
-        yield from Outcome(outcome.cells, draws, {"converged": converged}).scores(task.name, "online-code")
+def code_lengths(bench: Workbench, task: Task | TreeTask, grid: Grid, fit: Fit) -> Outcome | None:
+    if not (isinstance(task, Task) and task.classes):
+        return None
+    places = torch.randperm(int(task.train.sentences.max()) + 1, generator=bench.random())
+    shuffled = replace(task, train=task.train.take(places[task.train.sentences].argsort(stable=True)))
+    coded = online_code(shuffled, grid.values, fit.probes.l2.to(grid.values.device), bench.plan.settings)
+    bits, converged = (column.cpu() for column in coded)
+    uniform = len(task.train.rows) * math.log2(len(task.classes))
+    return Outcome(
+        grid.cells, {"code_length": bits[None], "compression": uniform / bits[None]}, {"converged": converged}
+    )
 
 
 def online_code(task: Task, values: Tensor, penalties: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -57,7 +56,6 @@ def _chances(
     seen, labels = sent.targets.unique(return_inverse=True)
     known = torch.isin(block.targets, seen)[:, None].to(values.device)
     if len(seen) < 2 or not len(known):
-        settings.advance(values.shape[1])
         return known, True
     so_far = replace(task, classes=[task.classes[number] for number in seen], train=replace(sent, targets=labels))
     probes = so_far.fit(values, settings, penalties)

@@ -1,28 +1,43 @@
 """Checks that a score reflects the trained model, and not the probe's own power or the layer's width."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
+from lingprobe.probing.code_length import code_lengths
+from lingprobe.probing.grids import Fit, Fitted, Grid
 from lingprobe.probing.scores import Outcome, Score
+from lingprobe.probing.structure import TreeTask
 from lingprobe.probing.tasks import Examples, Task
-from lingprobe.probing.workbench import Fitted, Grid, Workbench
+from lingprobe.probing.workbench import Reading, Workbench
 from lingprobe_kernels.matmul import full_precision, linear
 
 # Identity is such a task already, and a whole text has no type that recurs.
 _WITHOUT_CONTROL_TASK = ("identity", "label")
 
 
-def selectivity_scores(bench: Workbench, grids: Sequence[Grid], intact: Sequence[Fitted]) -> Iterator[Score]:
+class Control(NamedTuple):
+    """One that needs only the intact activations. `measure` gives None where it does not apply."""
+
+    measure: Callable[[Workbench, Task | TreeTask, Grid, Fit], Outcome | None]
+    scores: Callable[[Fitted, Outcome], Iterator[Score]]
+
+
+def _control_task_outcome(bench: Workbench, task: Task | TreeTask, grid: Grid, real: Fit) -> Outcome | None:
+    if not isinstance(task, Task) or task.name in _WITHOUT_CONTROL_TASK:
+        return None
+    return bench.probe(control_task(task, bench.random()), grid, real).outcome
+
+
+def _selectivity_scores(fitted: Fitted, control: Outcome) -> Iterator[Score]:
     """Hewitt and Liang: the score on the task, less the same probe's on labels that can only be memorised."""
-    for fitted in intact:
-        task, real = fitted.task, fitted.outcome
-        if isinstance(task, Task) and task.name not in _WITHOUT_CONTROL_TASK:
-            control = bench.probe(f"control {task.name}", control_task(task, bench.random()), grids, fitted).outcome
-            yield from control.scores(task.name, "control-task", real)
-            leads = {metric: draws - control.draws[metric] for metric, draws in real.draws.items()}
-            yield from Outcome(real.cells, leads).scores(task.name, "selectivity")
+    task, _, real = fitted
+    yield from control.scores(task.name, "control-task", real)
+    leads = {metric: draws - control.draws[metric] for metric, draws in real.draws.items()}
+    yield from Outcome(real.cells, leads).scores(task.name, "selectivity")
 
 
 def control_task(task: Task, random: torch.Generator) -> Task:
@@ -37,27 +52,33 @@ def control_task(task: Task, random: torch.Generator) -> Task:
     return replace(task, train=relabelled(task.train), test=relabelled(task.test))
 
 
-def random_projection_scores(bench: Workbench, layers: Grid, intact: Sequence[Fitted]) -> Iterator[Score]:
+def _projected_outcome(bench: Workbench, task: Task | TreeTask, grid: Grid, real: Fit) -> Outcome | None:
     """What any directions of a layer would score, as many as a head has."""
-    anatomy, (values, cells) = bench.model.anatomy, layers
+    if not grid.of_layers:
+        return None
+    anatomy, (values, cells) = bench.model.anatomy, grid
     dtype = torch.promote_types(values.dtype, torch.float32)
-    directions = torch.linalg.qr(torch.randn(len(cells), anatomy.width, anatomy.head_width, generator=bench.random())).Q
+    drawn = torch.randn(len(bench.layers), anatomy.width, anatomy.head_width, generator=bench.random())
+    directions = torch.linalg.qr(drawn[[bench.layers.index(cell.layer or 0) for cell in cells]]).Q
     with full_precision(values.device):
         pairs = zip(values.unbind(1), directions.to(values.device, dtype), strict=True)
         projected = torch.stack([linear(layer.to(dtype).contiguous(), own.T) for layer, own in pairs], dim=1)
-    yield from _compared(bench, "random-projection", "projected", [Grid(projected, cells)], intact)
+    return bench.probe(task, Grid(projected, cells)).outcome
 
 
 def random_weights_scores(bench: Workbench, intact: Sequence[Fitted]) -> Iterator[Score]:
     """What the architecture gives before any training."""
     untrained = bench.model.with_random_weights(int(bench.plan.settings.seed) + 1)
-    grids = bench.read("reading it untrained", untrained, bench.layers)
-    yield from _compared(bench, "random-weights", "untrained", grids, intact)
+    for fitted, outcome in zip(intact, bench.outcomes(Reading("it untrained", untrained, bench.layers)), strict=True):
+        yield from _compared("random-weights", fitted, outcome)
 
 
-def _compared(
-    bench: Workbench, condition: str, stage: str, grids: Sequence[Grid], intact: Sequence[Fitted]
-) -> Iterator[Score]:
-    for task, _, real in intact:
-        outcome = bench.probe(f"{stage} {task.name}", task, grids).outcome
-        yield from outcome.scores(task.name, condition, real.at(outcome.cells))
+def _compared(condition: str, fitted: Fitted, outcome: Outcome) -> Iterator[Score]:
+    return outcome.scores(fitted.task.name, condition, fitted.outcome.at(outcome.cells))
+
+
+ON_INTACT_ACTIVATIONS = {
+    "selectivity": Control(_control_task_outcome, _selectivity_scores),
+    "code-length": Control(code_lengths, lambda fitted, coded: coded.scores(fitted.task.name, "online-code")),
+    "random-projection": Control(_projected_outcome, partial(_compared, "random-projection")),
+}

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +13,11 @@ from torch import Tensor
 from lingprobe.errors import InputError
 from lingprobe.models.batches import Batch
 from lingprobe.models.capture import capture
-from lingprobe.models.interventions import Head, replacing, run_variants
+from lingprobe.models.interventions import Edit, Head, replacing, run_variants
+from lingprobe.probing.grids import Fitted
 from lingprobe.probing.scores import Cell, Outcome, Score
 from lingprobe.probing.tasks import Examples, Task
-from lingprobe.probing.workbench import Fitted, Grid, Workbench
+from lingprobe.probing.workbench import Workbench
 from lingprobe.solvers.features import Features
 
 PATCHED_TASK = "pos-ambiguous"
@@ -51,7 +54,12 @@ def choose_pairs(task: Task, random: torch.Generator) -> Pairs:
     return Pairs(task.test.take(recipients), task.train.take(donors), task.train.take(controls))
 
 
-def patching_scores(bench: Workbench, head: Head, pairs: Pairs, fitted: Fitted, intact: Grid) -> Iterator[Score]:
+def patching_scores(bench: Workbench, pairs: Pairs, fitted: Fitted) -> Iterator[Score]:
+    by_head = bench.archive.team.map(lambda head: list(_patch(bench, head, pairs, fitted)), bench.plan.patched)
+    return chain.from_iterable(by_head)
+
+
+def _patch(bench: Workbench, head: Head, pairs: Pairs, fitted: Fitted) -> Iterator[Score]:
     """How often each later layer's probe turns to the donor's tag, of the words that did not get it before."""
     model, layers = bench.model, [layer for layer in bench.layers if layer >= head.layer]
     text = bench.material.test_text().part(pairs.recipients.rows.tolist()).isolated(model.anatomy.causal)
@@ -60,19 +68,19 @@ def patching_scores(bench: Workbench, head: Head, pairs: Pairs, fitted: Fitted, 
         by_token = outputs[batch.rows].repeat_interleave(batch.span_lengths, dim=0)
         return replacing(model.anatomy, head, by_token, batch.positions)
 
-    with bench.progress(f"patching {head}", 2 * len(text.sources)) as advance:
+    with bench.progress(f"patching {head}", 3 * len(text.sources)) as advance:
         given = _head_outputs(bench, head, torch.stack([pairs.donors.rows, pairs.controls.rows]))
-        patched = run_variants(model, text, [partial(give, own) for own in given], head.layer, layers, None, advance)
-    probes, tags = bench.layer_probes(fitted, layers), pairs.donors.targets[:, None]
-    before = intact.only(lambda cell: cell.layer in layers).values[bench.material.training_rows :]
-    could_flip = probes.top_classes(pairs.recipients.features(before)).cpu() != tags
+        edits: list[Edit] = [lambda batch: nullcontext(), *(partial(give, own) for own in given)]
+        before, *patched = run_variants(model, text, edits, head.layer, layers, None, advance).layers.unbind(1)
+    probes, tags = fitted.of_layers(layers, before.device), pairs.donors.targets[:, None]
+    could_flip = probes.top_classes(Features.of(before)).cpu() != tags
 
     def flip_rates(values: Tensor) -> Outcome:
         flipped = could_flip & (probes.top_classes(Features.of(values)).cpu() == tags)
         rates = bench.bootstrap.mean(flipped, pairs.recipients.sentences, could_flip)
         return Outcome([Cell(layer) for layer in layers], {"flip_rate": rates})
 
-    donated, control = map(flip_rates, patched.layers.unbind(1))
+    donated, control = map(flip_rates, patched)
     yield from donated.scores(PATCHED_TASK, f"patch:{head}", control)
     yield from control.scores(PATCHED_TASK, f"patch-control:{head}")
 

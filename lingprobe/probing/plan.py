@@ -66,6 +66,15 @@ class Plan:
             )
         return layers
 
+    def choices(self) -> dict[str, object]:
+        """What ranks must agree on. Their back ends, and the paths of their files, may differ."""
+        solver = self.settings.l2, self.settings.seed, self.settings.max_iter
+        return vars(self) | {"options": self.options.ambig_min, "settings": solver}
+
+    def ablated_layers(self, layers: list[int]) -> list[int]:
+        """Those that the ablated heads can change."""
+        return [layer for layer in layers if self.ablated and layer >= self.ablated[0].layer]
+
 
 def names(listed: str | Iterable[str]) -> list[str]:
     """From a list, or from names joined by commas. Each comes once."""

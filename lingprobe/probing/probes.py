@@ -14,22 +14,22 @@ from lingprobe import defaults
 from lingprobe.corpus.annotator import Annotator
 from lingprobe.corpus.formats import is_labelled, is_raw_text, open_sentences
 from lingprobe.corpus.raw_text import annotate_paragraphs
-from lingprobe.corpus.sentence import Sentence, Word, whole_text
+from lingprobe.corpus.sentence import Sentence, whole_text
 from lingprobe.corpus.text_files import read_lines
 from lingprobe.errors import InputError
 from lingprobe.models.capture import capture
-from lingprobe.models.encoding import EncodedText, RowSource, Window, encode
+from lingprobe.models.encoding import RowSource, encode
+from lingprobe.models.identity import are_close, trial_states
 from lingprobe.models.language_model import LanguageModel, ModelSource, open_model
 from lingprobe.models.model_file import is_model_file
 from lingprobe.models.slot_stack import SlotStack
+from lingprobe.probing.grids import Fitted
 from lingprobe.probing.probe_file import StoredProbes, read_probes, write_probes
 from lingprobe.probing.scores import Cell
 from lingprobe.probing.structure import TreeProbes
 from lingprobe.probing.trees import spanning_trees, word_rows
-from lingprobe.probing.workbench import Fitted
 from lingprobe.solvers.features import Features
 
-_SIGNATURE_TOKENS = range(200, 208)
 # Well above what another device or dtype changes, and well below what other weights do.
 _SIGNATURE_TOLERANCE = 0.1
 
@@ -41,12 +41,15 @@ class Probes:
         self._stored = stored
 
     @classmethod
-    def of(cls, model: LanguageModel, pool: str, seed: int, cells: list[list[Cell]], fitted: list[Fitted]) -> "Probes":
+    def of(cls, model: LanguageModel, pool: str, seed: int, fitted: list[Fitted]) -> "Probes":
         name = "" if isinstance(model.network, SlotStack) else model.network.name_or_path
         classes = {own.task.name: getattr(own.task, "classes", []) for own in fitted}
         grids = {own.task.name: own.probes for own in fitted}
+        cells = fitted[0].cells
         source = os.path.abspath(name) if os.path.isdir(name) else name
-        return cls(StoredProbes(source, pool, seed, _signature(model, cells), cells, classes, grids))
+        return cls(
+            StoredProbes(source, pool, seed, trial_states(model, cells[0][-1].layer or 0), cells, classes, grids)
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Probes":
@@ -128,19 +131,12 @@ class Probes:
         if source is None and (not stored.model or is_model_file(stored.model)):
             raise InputError("these probes do not name a model that can be loaded: give model, and ckpt if it has one")
         model = open_model(source or stored.model, device, dtype, checkpoint=ckpt, seed=stored.seed)
-        if (stored.cells[0][-1].layer or 0) <= len(model.anatomy.blocks):
-            own, expected = _signature(model, stored.cells), stored.signature
-            if own.shape == expected.shape and (own - expected).norm() <= _SIGNATURE_TOLERANCE * expected.norm():
-                return model
+        deepest = stored.cells[0][-1].layer or 0
+        if deepest <= len(model.anatomy.blocks) and are_close(
+            trial_states(model, deepest), stored.signature, _SIGNATURE_TOLERANCE
+        ):
+            return model
         raise InputError(f"{model.name} is not the model that these probes were fitted on; give that one's weights")
-
-
-def _signature(model: LanguageModel, cells: list[list[Cell]]) -> Tensor:
-    anatomy = model.anatomy
-    token_ids = [token % anatomy.vocabulary for token in _SIGNATURE_TOKENS][: anatomy.positions]
-    window = Window(token_ids, [0], [range(len(token_ids) - 1, len(token_ids))])
-    text = EncodedText([window], [RowSource(Word("", 0, 0), "", 0, 0)])
-    return capture(model.network, anatomy, text, [cells[0][-1].layer or 0], False).layers.flatten().float().cpu()
 
 
 def _predict(probe: Any, classes: list[str], values: Tensor, sources: list[RowSource]) -> list[Any]:

@@ -1,24 +1,27 @@
 """The whole job: fit and score every task on every cell, then run the controls and the causal checks."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
+from lingprobe.activations.archive import Archive, Resources
 from lingprobe.errors import InputError
+from lingprobe.models.identity import digest
 from lingprobe.models.language_model import LanguageModel
 from lingprobe.probing.ablation import ablation_scores
 from lingprobe.probing.baselines import baseline_scores
 from lingprobe.probing.bootstrap import Bootstrap
-from lingprobe.probing.code_length import code_length_scores
-from lingprobe.probing.controls import random_projection_scores, random_weights_scores, selectivity_scores
+from lingprobe.probing.controls import ON_INTACT_ACTIVATIONS, random_weights_scores
+from lingprobe.probing.grids import Fit, Fitted, Grid, in_order
 from lingprobe.probing.material import Material
 from lingprobe.probing.patching import PATCHED_TASK, Pairs, choose_pairs, patching_scores
 from lingprobe.probing.plan import Plan
 from lingprobe.probing.probes import Probes
-from lingprobe.probing.scores import Score
-from lingprobe.probing.structure import TreeTask, build_tree_task
+from lingprobe.probing.scores import Outcome, Score
+from lingprobe.probing.structure import ExampleTree, TreeTask, build_tree_task, example_trees
 from lingprobe.probing.tasks import Task, UnfitTask, build_task
-from lingprobe.probing.workbench import Fitted, Grid, Progress, Workbench
+from lingprobe.probing.workbench import Reading, Workbench
+from lingprobe.progress import Stages
 
 
 @dataclass(frozen=True)
@@ -29,29 +32,72 @@ class Findings:
     words_without_tokens: int
     notes: list[str]
     probes: Probes
+    trees: dict[int, list[ExampleTree]]  # what each layer's structural probe makes of a few test sentences
 
 
-def run_study(model: LanguageModel, material: Material, plan: Plan, progress: Progress) -> Findings:
+class _Examined(NamedTuple):
+    """All that one task makes of one grid of the intact model."""
+
+    fit: Fit
+    controls: dict[str, Outcome | None]
+    trees: dict[int, list[ExampleTree]]
+
+
+def run_study(model: LanguageModel, material: Material, plan: Plan, resources: Resources, progress: Stages) -> Findings:
     tasks, skipped = _tasks(plan, material)
-    test = material.test
-    bootstrap = Bootstrap(test[-1].sentence - test[0].sentence + 1, plan.resamples, int(plan.settings.seed))
-    bench = Workbench(model, material, plan, plan.layers_of(model.anatomy), bootstrap, progress)
-    pairs = _patched_pairs(bench, tasks, skipped)
-    grids = bench.read("reading the text", model, bench.layers)
-    intact = [bench.probe(f"probing {task.name}", task, grids) for task in tasks]
+    bench = _set_up(model, material, plan, tasks, resources, progress)
+    pairs, bootstrap = _patched_pairs(bench, skipped), bench.bootstrap
+    by_task = bench.survey(Reading("the text", model, bench.layers), partial(_examine, bench))
+    intact = [Fitted.of(task, [part.fit for part in parts]) for task, parts in zip(tasks, by_task, strict=True)]
     scores: list[Score] = []
     for task, _, outcome in intact:
         scores += baseline_scores(task, bootstrap)
         scores += outcome.scores(task.name, "probe", test=partial(bootstrap.p_values, task.chance(bootstrap)))
-    scores += _checks_on_activations(bench, grids, intact, pairs)
-    probes = Probes.of(model, material.pool, int(plan.settings.seed), [grid.cells for grid in grids], intact)
-    del grids  # what follows reads the text again, and needs the room
+    for name, control in ON_INTACT_ACTIVATIONS.items():
+        for fitted, parts in zip(intact, by_task, strict=True):
+            if outcomes := [found for part in parts if (found := part.controls.get(name))]:
+                scores += control.scores(fitted, in_order(outcomes))
+    if pairs is not None:
+        scores += patching_scores(bench, pairs, next(own for own in intact if own.task.name == PATCHED_TASK))
     if plan.ablated or plan.sweep:
         scores += ablation_scores(bench, intact)
     if "random-weights" in plan.controls:
         scores += random_weights_scores(bench, intact)
-    rows = {task.name: task.sizes for task in tasks}
-    return Findings(scores, rows, skipped, material.text.words_without_tokens, material.notes + _notes(bench), probes)
+    rows, notes = {task.name: task.sizes for task in tasks}, material.notes + _notes(bench)
+    probes = Probes.of(model, material.pool, int(plan.settings.seed), intact)
+    trees = dict(sorted(item for parts in by_task for part in parts for item in part.trees.items()))
+    return Findings(scores, rows, skipped, material.text.words_without_tokens, notes, probes, trees)
+
+
+def _set_up(
+    model: LanguageModel,
+    material: Material,
+    plan: Plan,
+    tasks: list[Task | TreeTask],
+    resources: Resources,
+    progress: Stages,
+) -> Workbench:
+    """Refuses a study that will not fit in memory or on the disk."""
+    if resources.team.size > 1:
+        labels = [(task.sizes, task.train.targets.tolist() if isinstance(task, Task) else None) for task in tasks]
+        resources.team.require_same(options=plan.choices(), labels=digest(labels))
+    test, layers = material.test, plan.layers_of(model.anatomy)
+    bootstrap = Bootstrap(test[-1].sentence - test[0].sentence + 1, plan.resamples, int(plan.settings.seed))
+    archive = Archive(model, material.text, material.training_rows, resources)
+    bench = Workbench(model, material, plan, layers, tasks, bootstrap, archive, progress)
+    later = plan.ablated_layers(layers), layers if "random-weights" in plan.controls else []
+    archive.require_room(bench.sites(layers), [bench.sites(own) for own in later if own])
+    return bench
+
+
+def _examine(bench: Workbench, task: Task | TreeTask, grid: Grid) -> _Examined:
+    fit, trees = bench.probe(task, grid), {}
+    asked = (item for item in ON_INTACT_ACTIVATIONS.items() if item[0] in bench.plan.controls)
+    if isinstance(task, TreeTask) and grid.of_layers:
+        probes, values = fit.probes.to(grid.values.device), grid.values[bench.material.training_rows :]
+        examples = example_trees(task, probes, values, bench.material.test)
+        trees = {cell.layer or 0: own for cell, own in zip(grid.cells, examples, strict=True)}
+    return _Examined(fit, {name: control.measure(bench, task, grid, fit) for name, control in asked}, trees)
 
 
 def _tasks(plan: Plan, material: Material) -> tuple[list[Task | TreeTask], dict[str, str]]:
@@ -70,28 +116,13 @@ def _tasks(plan: Plan, material: Material) -> tuple[list[Task | TreeTask], dict[
     return tasks, skipped
 
 
-def _patched_pairs(bench: Workbench, tasks: list[Task | TreeTask], skipped: dict[str, str]) -> Pairs | None:
+def _patched_pairs(bench: Workbench, skipped: dict[str, str]) -> Pairs | None:
     if not bench.plan.patched:
         return None
     if PATCHED_TASK in skipped:
         raise InputError(f"patching needs the {PATCHED_TASK} task, which cannot run: {skipped[PATCHED_TASK]}")
-    (task,) = (task for task in tasks if isinstance(task, Task) and task.name == PATCHED_TASK)
+    (task,) = (task for task in bench.tasks if isinstance(task, Task) and task.name == PATCHED_TASK)
     return choose_pairs(task, bench.random())
-
-
-def _checks_on_activations(
-    bench: Workbench, grids: list[Grid], intact: list[Fitted], pairs: Pairs | None
-) -> Iterator[Score]:
-    if "selectivity" in bench.plan.controls:
-        yield from selectivity_scores(bench, grids, intact)
-    if "code-length" in bench.plan.controls:
-        yield from code_length_scores(bench, grids, intact)
-    if "random-projection" in bench.plan.controls:
-        yield from random_projection_scores(bench, grids[0], intact)
-    if pairs is not None:
-        (ambiguous,) = (fitted for fitted in intact if fitted.task.name == PATCHED_TASK)
-        for head in bench.plan.patched:
-            yield from patching_scores(bench, head, pairs, ambiguous, grids[0])
 
 
 def _notes(bench: Workbench) -> list[str]:

@@ -1,45 +1,37 @@
-"""What every part of a study does: read the text with a model, then fit and score a task on grids of cells."""
+"""What every part of a study does: read the text with a model, then fit and score each task on each grid."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
 
-from lingprobe.models.capture import capture
+from lingprobe.activations.archive import Archive
+from lingprobe.activations.extraction import extract
+from lingprobe.models.capture import Site, sites_of
 from lingprobe.models.language_model import LanguageModel
 from lingprobe.probing.bootstrap import Bootstrap
+from lingprobe.probing.grids import Fit, Grid, grids_of, in_order
 from lingprobe.probing.material import Material
 from lingprobe.probing.plan import Plan
 from lingprobe.probing.scores import Cell, Outcome
 from lingprobe.probing.structure import TreeTask
 from lingprobe.probing.tasks import Task
-from lingprobe.solvers.settings import Settings
+from lingprobe.progress import Stages
 
-# Opens a stage of the work, given its name and size, and yields a function to call with each advance.
-Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
-
-
-class Grid(NamedTuple):
-    """Cells of one width."""
-
-    values: Tensor  # [rows, cells, width]
-    cells: list[Cell]
-
-    def only(self, wanted: Callable[[Cell], bool]) -> "Grid":
-        """Neighbouring cells stay a view."""
-        places = [place for place, cell in enumerate(self.cells) if wanted(cell)]
-        together = places and places[-1] - places[0] + 1 == len(places)
-        values = self.values[:, places[0] : places[-1] + 1] if together else self.values[:, places]
-        return Grid(values, [self.cells[place] for place in places])
+Finding = TypeVar("Finding")
 
 
-class Fitted(NamedTuple):
-    task: Task | TreeTask
-    probes: list[Any]  # for each grid, a ProbeGrid or TreeProbes
-    outcome: Outcome
+class Reading(NamedTuple):
+    """One pass of a model over the whole text."""
+
+    title: str  # for the progress bars
+    model: LanguageModel
+    layers: Sequence[int]
+    wanted: Callable[[Cell], bool] = lambda cell: True
+    edit: Callable[[], AbstractContextManager[object]] = nullcontext
+    edit_key: object = None  # all that tells this edit from another
 
 
 @dataclass(frozen=True)
@@ -48,45 +40,53 @@ class Workbench:
     material: Material
     plan: Plan
     layers: list[int]
+    tasks: list[Task | TreeTask]
     bootstrap: Bootstrap
-    progress: Progress
+    archive: Archive
+    progress: Stages
 
-    def read(self, stage: str, model: LanguageModel, layers: Sequence[int]) -> list[Grid]:
-        """The layers, then their heads if those are probed."""
-        text, training_rows = self.material.text, self.material.training_rows
-        with self.progress(stage, len(text.sources)) as advance:
-            found = capture(model.network, model.anatomy, text, layers, self.plan.heads, training_rows, advance=advance)
-        heads = [Cell(layer, head + 1) for layer in found.head_layer_numbers for head in range(model.anatomy.heads)]
-        grids = Grid(found.layers, [Cell(layer) for layer in layers]), Grid(found.heads.flatten(1, 2), heads)
-        return [grid for grid in grids if grid.cells]
+    def sites(self, layers: Sequence[int]) -> list[Site]:
+        return sites_of(self.model.anatomy, layers, self.plan.heads)
 
-    def probe(self, stage: str, task: Any, grids: Sequence[Grid], like: Fitted | None = None) -> Fitted:
+    def survey(self, reading: Reading, examine: Callable[[Any, Grid], Finding]) -> list[list[Finding]]:
+        """For each task, what was found on every rank's grids. All tasks see a grid before the next is fetched."""
+        found: list[list[Finding]] = [[] for _ in self.tasks]
+        with closing(self._grids(reading)) as grids:
+            for grid, advance in grids:
+                for task, own in zip(self.tasks, found, strict=True):
+                    # Structural probes magnify rounding, which must therefore not depend on the size of a group.
+                    by_layer = isinstance(task, TreeTask) and grid.values.is_cpu
+                    own += [examine(task, run) for run in grid.runs(reading.wanted, by_layer)]
+                    advance(grid.values[0].numel())
+        by_task = zip(*self.archive.team.gather(found), strict=True)
+        return [[finding for own in by_rank for finding in own] for by_rank in by_task]
+
+    def outcomes(self, reading: Reading) -> list[Outcome]:
+        """Each task's, from new probes."""
+        return list(map(in_order, self.survey(reading, lambda task, grid: self.probe(task, grid).outcome)))
+
+    def probe(self, task: Any, grid: Grid, like: Fit | None = None) -> Fit:
         """With `like`, each cell takes the penalty that it has there."""
-        probes, outcomes, split = [], [], self.material.training_rows
-        with self.fitting(stage, grids) as settings:
-            for number, (values, cells) in enumerate(grids):
-                penalties = () if like is None else (like.probes[number].l2,)
-                fitted = task.fit(values[:split], replace(settings[number], validate=like is None), *penalties)
-                facts = {name: getattr(fitted, name).cpu() for name in ("l2", "converged", "validation")}
-                outcomes.append(Outcome(cells, task.evaluate(fitted, values[split:], self.bootstrap), facts))
-                probes.append(fitted)
-        return Fitted(task, probes, Outcome.join(outcomes))
-
-    @contextmanager
-    def fitting(self, stage: str, grids: Sequence[Grid], fits: int = 1) -> Iterator[list[Settings]]:
-        """Settings for each grid that report to one bar. A wide cell is that much more work, so it counts features."""
-
-        def settings(width: int) -> Settings:
-            return replace(self.plan.settings, advance=lambda cells: advance(cells * width))
-
-        with self.progress(stage, fits * sum(grid.values[0].numel() for grid in grids)) as advance:
-            yield [settings(grid.values.shape[2]) for grid in grids]
+        (values, cells), split = grid, self.material.training_rows
+        penalties = () if like is None else (like.probes.l2.to(values.device),)
+        fitted = task.fit(values[:split], replace(self.plan.settings, validate=like is None), *penalties)
+        draws, probes = task.evaluate(fitted, values[split:], self.bootstrap), fitted.to(torch.device("cpu"))
+        facts = {name: getattr(probes, name) for name in ("l2", "converged", "validation")}
+        return Fit(probes, Outcome(cells, draws, facts))
 
     def random(self) -> torch.Generator:
         """A fresh one each time, so that no part of a study depends on which others ran."""
         return torch.Generator().manual_seed(int(self.plan.settings.seed))
 
-    def layer_probes(self, fitted: Fitted, layers: Sequence[int]) -> Any:
-        """The probes of these whole layers, which may repeat."""
-        places = torch.tensor([self.layers.index(layer) for layer in layers], device=self.model.network.device)
-        return fitted.probes[0].select(places)
+    def _grids(self, reading: Reading) -> Generator[tuple[Grid, Callable[[int], None]], None, None]:
+        archive, anatomy, sites = self.archive, self.model.anatomy, self.sites(reading.layers)
+        own = archive.team.share(sites)
+        # A wide cell is that much more work, so the bar counts features.
+        sliced = sum(self.plan.heads and anatomy.heads_are_slices and site.layer > 0 for site in own)
+        features = sum(site.width(anatomy) for site in own) + sliced * anatomy.width
+        with archive.shelf(reading.model, sites, reading.edit_key) as shelf:
+            with self.progress(f"reading {reading.title}", sum(map(len, archive.chunks))) as advance, reading.edit():
+                extract(reading.model, archive.chunks, own, shelf, archive.team, advance)
+            with self.progress(f"probing {reading.title}", features * len(self.tasks)) as advance:
+                for group, values in archive.groups(shelf, sites):
+                    yield from ((grid, advance) for grid in grids_of(group, values, anatomy, self.plan.heads))

@@ -1,0 +1,132 @@
+"""A text's activations, served a group of sites at a time, so that each is fetched once."""
+
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lingprobe.activations.budget import Budget, Needs, gigabytes
+from lingprobe.activations.cache import CacheShelf
+from lingprobe.activations.chunks import cut_into_chunks
+from lingprobe.activations.shelves import MemoryShelf, Shelf, scratch_folder, scratch_shelf
+from lingprobe.errors import InputError
+from lingprobe.files import nearest_existing
+from lingprobe.models.capture import Site
+from lingprobe.models.encoding import EncodedText
+from lingprobe.models.identity import digest, model_digest
+from lingprobe.models.language_model import LanguageModel
+from lingprobe.models.pooling import Pooling
+from lingprobe.team import Team
+from lingprobe_kernels.memory import allocate
+
+# A solver's matrices, of a layer's width squared, come to this many bytes an entry.
+_SOLVER_MATRIX_BYTES = 64
+
+
+class Resources(NamedTuple):
+    memory: int | None
+    cache: Path | None
+    team: Team
+
+
+class Archive:
+    def __init__(self, model: LanguageModel, text: EncodedText, training_rows: int, resources: Resources) -> None:
+        self.team, self.chunks = resources.team, list(cut_into_chunks(text.windows, training_rows))
+        self._model, self._root = model, resources.cache
+        self._rows, self._training_rows = len(text.sources), training_rows
+        self._pooling = Pooling(text.windows, model.network.device)
+        if self.team.size > 1:
+            self.team.require_same(text=digest(text.windows, training_rows), model=model_digest(model.network))
+        self._budget = Budget.of(resources.memory, model.network.device, self.team)
+        self._cache = None if self._root is None else CacheShelf.of(self._root, model)
+
+    @property
+    def is_cached(self) -> bool:
+        return self._cache is not None
+
+    def require_room(self, sites: Sequence[Site], later: Sequence[Sequence[Site]]) -> None:
+        """For the intact model's reading, and for those that will follow it."""
+        self._budget.require_room(needs := self._needs(sites))
+        if self._cache is None:
+            self._require_disk(0 if self._budget.place_for(needs) else needs.kept)
+        else:
+            # After a first reading that was finished, the later ones may be there too. Each checks again.
+            lacking = self._lacking(self._cache, sites)
+            self._require_disk(lacking and lacking + sum(self._needs(own).kept for own in later))
+
+    def shelf(self, model: LanguageModel, sites: Sequence[Site], edit: object) -> AbstractContextManager[Shelf]:
+        """`edit` tells apart whatever is done to the model as it reads, and is None for nothing."""
+        if self._root is None or self._cache is None:
+            place = self._budget.place_for(self._needs(sites))
+            return scratch_shelf() if place is None else nullcontext(MemoryShelf(place))
+        intact = self._cache if model is self._model else CacheShelf.of(self._root, model)
+        shelf = intact if edit is None else intact.under(edit)
+        self._require_disk(self._lacking(shelf, sites))
+        return nullcontext(shelf)
+
+    def groups(self, shelf: Shelf, sites: Sequence[Site]) -> Iterator[tuple[list[Site], Tensor]]:
+        """This rank's sites, a few of one kind at a time, as [rows, sites, width]. Each overwrites the last."""
+        network, needs, own = self._model.network, self._needs(sites), self.team.share(sites)
+        place = self._budget.place_for(needs) if self._cache is None else None
+        most = min(self._budget.sites_at_once(needs, place), sum(not site.of_heads for site in sites), len(own))
+        buffer = allocate((most * needs.site // network.dtype.itemsize,), network.dtype, network.device)
+        for kind in (list(part) for _, part in groupby(own, lambda site: site.of_heads)):
+            for group in (kind[first : first + most] for first in range(0, len(kind), most)):
+                width = group[0].width(self._model.anatomy)
+                values = buffer[: self._rows * len(group) * width].view(self._rows, len(group), width)
+                self._fill(values, shelf, group)
+                yield group, values
+
+    def summed(self, key: object, own_part: Callable[[], Tensor]) -> Tensor:
+        """A small result of the intact model, which the ranks each give a part of. A cache keeps it under `key`."""
+        name = digest(key)
+        for known in self.team.gather(None if self._cache is None else self._cache.recall(name)):
+            if known is not None:
+                return known
+        first, *others = self.team.gather(own_part())
+        total = sum(others, first)
+        if self._cache is not None:
+            self._cache.remember(name, total)
+        return total
+
+    def fitting_at_once(self, bytes_each: int) -> int:
+        """How many things of this size fit in every rank's budget, while no reading is held."""
+        return max(min(self.team.gather(self._budget.on_device)) // (2 * bytes_each), 1)
+
+    def _fill(self, values: Tensor, shelf: Shelf, sites: list[Site]) -> None:
+        self._pooling.clear(values)
+        for chunk in self.chunks:
+            rows, lengths = chunk.rows.to(values.device), chunk.lengths.to(values.device)
+            for store, means in zip(values.unbind(1), shelf.get(chunk, sites), strict=True):
+                self._pooling.place(store, rows, lengths, means)
+
+    def _row_bytes(self, sites: Sequence[Site]) -> int:
+        return sum(site.width(self._model.anatomy) for site in sites) * self._model.network.dtype.itemsize
+
+    def _needs(self, sites: Sequence[Site]) -> Needs:
+        network, width = self._model.network, self._model.anatomy.width
+        standardised = self._training_rows * width * max(network.dtype.itemsize, 4)
+        return Needs(
+            kept=sum(map(len, self.chunks)) * self._row_bytes(self.team.share(sites)),
+            site=self._rows * max(self._row_bytes([site]) for site in sites),
+            solver=max(standardised, _SOLVER_MATRIX_BYTES * width**2),
+            chunk=max(map(len, self.chunks)) * self._row_bytes(sites) * min(self.team.size, 2),
+        )
+
+    def _lacking(self, shelf: Shelf, sites: Sequence[Site]) -> int:
+        own = self.team.share(sites)
+        return sum(len(c) * self._row_bytes([site for site in own if not shelf.holds(c, site)]) for c in self.chunks)
+
+    def _require_disk(self, own: int) -> None:
+        folder = self._root or scratch_folder()
+        disk = nearest_existing(folder)
+        needed, free = self.team.sum_on_host(own, disk.stat().st_dev), shutil.disk_usage(disk).free
+        if needed > free:
+            raise InputError(
+                f"the activations need {gigabytes(needed)} of disk, but {folder} has {gigabytes(free)} free; "
+                "give cache a folder on a larger disk, or use fewer layers, no heads, a 16-bit dtype or less text"
+            )

@@ -1,0 +1,47 @@
+"""The pieces in which a text is read, sent, and kept."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count, groupby, islice
+
+from torch import Tensor
+
+from lingprobe.models.batches import like_lengths
+from lingprobe.models.encoding import Window
+from lingprobe.models.identity import digest
+from lingprobe.models.pooling import spans_of
+
+# The same on every device and under every budget, so that all of them can share a cache.
+_BATCH_TOKENS, _BATCHES = 1024, 2
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """A site's activations for it are [spans, width]: the mean of each span, in the order of the windows."""
+
+    windows: list[Window]  # whose rows count the spans
+    rows: Tensor  # of each span, in the whole text
+    lengths: Tensor
+
+    @classmethod
+    def of(cls, windows: list[Window]) -> "Chunk":
+        numbers = count()
+        return cls([own._replace(rows=list(islice(numbers, len(own.spans)))) for own in windows], *spans_of(windows))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def name(self) -> str:
+        """Stands for all that the text, the tokenizer and the pooling do to its activations."""
+        return digest([(own.token_ids, [(span.start, span.stop) for span in own.spans]) for own in self.windows])
+
+
+def cut_into_chunks(windows: list[Window], training_rows: int) -> Iterator[Chunk]:
+    """The training text gets chunks of its own, so that the test text cannot touch even its rounding."""
+    for _, part in groupby(windows, lambda window: window.rows[0] < training_rows):
+        own = list(part)
+        batches = like_lengths([window.token_ids for window in own], _BATCH_TOKENS)
+        while chosen := [own[index] for batch in islice(batches, _BATCHES) for index in batch]:
+            yield Chunk.of(chosen)

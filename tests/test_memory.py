@@ -1,0 +1,134 @@
+import shutil
+import tempfile
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from studies import EVERYTHING, assert_same_scores, watch_reading
+from tiny_models import sample_sentences, tiny_model, tiny_tokenizer
+from torch.testing import assert_close
+
+from lingprobe import InputError, probe
+from lingprobe.activations import budget, chunks
+from lingprobe.activations.archive import Archive, Resources
+from lingprobe.activations.budget import Budget, Needs, parse_size
+from lingprobe.activations.extraction import extract
+from lingprobe.activations.shelves import ScratchShelf
+from lingprobe.corpus.sentence import whole_text
+from lingprobe.models.capture import capture, sites_of
+from lingprobe.models.encoding import encode
+from lingprobe.models.language_model import open_model
+from lingprobe.team import Team
+from lingprobe_kernels.memory import _room_in_control_groups
+
+GB = 10**9
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    return tmp_path
+
+
+def test_a_study_through_the_disk_is_the_same_and_fetches_each_piece_once(tiny_folder, treebank, scratch, monkeypatch):
+    fetched, get = Counter(), ScratchShelf.get
+
+    def counted(shelf, chunk, sites):
+        fetched.update((shelf, chunk, site) for site in sites)
+        return get(shelf, chunk, sites)
+
+    monkeypatch.setattr(ScratchShelf, "get", counted)
+    options = {"tasks": "depth,pos-ambiguous", "resamples": 100} | EVERYTHING
+    in_memory = probe(tiny_folder, *treebank, **options)
+    assert not fetched
+    on_disk = probe(tiny_folder, *treebank, memory="100KB", **options)
+    assert_same_scores(on_disk.table, in_memory.table)
+    assert set(fetched.values()) == {1}
+    assert len({shelf for shelf, _, _ in fetched}) == 3  # intact, ablated and untrained
+    assert not [path for path in scratch.iterdir() if path.is_file()]
+    labelled = (report.probes.apply(data=treebank[1], layer=2, head=2)["depth"] for report in (on_disk, in_memory))
+    assert next(labelled).tolist() == pytest.approx(next(labelled).tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("keeping", ["memory", "scratch", "cache"])
+def test_groups_hold_what_one_capture_does_even_for_rows_that_span_chunks(keeping, dtype, scratch, monkeypatch):
+    monkeypatch.setattr(chunks, "_BATCH_TOKENS", 128)
+    model = open_model((tiny_model("qwen3"), tiny_tokenizer()), dtype=dtype)
+    texts = [" ".join(sentence.text for sentence in sample_sentences()[:count]) for count in (1, 20, 2, 9)]
+    text = encode(list(map(whole_text, texts)), model.tokenizer, model.anatomy, "mean")
+    resources = Resources(1 if keeping == "scratch" else None, scratch if keeping == "cache" else None, Team())
+    archive, sites = Archive(model, text, 2, resources), sites_of(model.anatomy, [0, 1, 2], True)
+    assert sum(1 in chunk.rows for chunk in archive.chunks) > 1
+    with archive.shelf(model, sites, None) as shelf:
+        extract(model, archive.chunks, sites, shelf, Team(), lambda spans: None)
+        found = torch.cat([values.flatten(1).clone() for _, values in archive.groups(shelf, sites)], dim=1)
+    whole = capture(model.network, model.anatomy, text, [0, 1, 2])
+    tolerance = {"atol": 0.1, "rtol": 0.05} if dtype == "bf16" else {}
+    assert_close(found, torch.cat([whole.layers.flatten(1), whole.heads.flatten(1)], dim=1), **tolerance)
+
+
+@pytest.mark.parametrize("options", [{"memory": 1}, {"cache": "kept"}])
+def test_a_full_disk_is_reported_before_any_reading(options, tiny_folder, treebank, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
+    read = watch_reading(monkeypatch)
+    with pytest.raises(InputError, match=r"need \d.\d MB of disk, but .* has 0.1 MB free"):
+        probe(tiny_folder, *treebank, **options)
+    assert not read
+
+
+def test_a_disk_that_fills_later_is_named(tiny_folder, treebank, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda dir: open("/dev/full", "r+b"))  # noqa: SIM115
+    with pytest.raises(InputError, match=r"cannot keep activations in .*No space left"):
+        probe(tiny_folder, *treebank, memory=1)
+
+
+def test_a_layer_that_cannot_fit_is_refused(tiny_folder, treebank, monkeypatch):
+    monkeypatch.setattr(budget, "_ALWAYS_ALLOWED", 0)
+    with pytest.raises(InputError, match=r"one layer needs .* more than memory allows"):
+        probe(tiny_folder, *treebank, memory="10KB")
+    monkeypatch.setattr(budget, "free_bytes", lambda device: 1000)
+    with pytest.raises(InputError, match=r"one layer needs .* has 0.0 MB free"):
+        probe(tiny_folder, *treebank)
+
+
+@pytest.mark.parametrize(("kept", "place", "sites"), [(20, "cuda", 6), (50, "cpu", 11), (108, None, 11)])
+def test_a_gpus_activations_move_to_the_host_and_then_to_the_disk(kept, place, sites):
+    limits = Budget(torch.device("cuda"), 48 * GB, 60 * GB, 80 * GB, stated=False)
+    needs = Needs(kept * GB, site=2 * GB, solver=3 * GB, chunk=GB)
+    chosen = limits.place_for(needs)
+    assert (chosen and chosen.type, limits.sites_at_once(needs, chosen)) == (place, sites)
+
+
+@given(st.integers(1, 999), st.sampled_from("KMGT"), st.sampled_from(["", "B", "iB", "b"]), st.sampled_from(["", " "]))
+def test_sizes(number, prefix, unit, gap):
+    expected = number * (1024 if unit == "iB" else 1000) ** ("KMGT".index(prefix) + 1)
+    assert parse_size(f"{number / 4}{prefix.lower()}{unit}") == expected // 4
+    assert parse_size(f"{number}{gap}{prefix}{unit}") == parse_size(expected) == parse_size(f"{expected}B") == expected
+
+
+@pytest.mark.parametrize("size", ["3", "", "GB", "-1GB", "0GB", "3 GBs", "1,5GB", 0, float("inf"), [3]])
+def test_what_is_no_size_is_refused(size):
+    with pytest.raises(InputError, match="such as 3GB"):
+        probe("no model is loaded", memory=size)
+
+
+def test_a_containers_limit_counts(tmp_path):
+    files = {
+        "self": "4:memory:/old\n2:cpu:/\n0::/job/step\n",
+        "job/step/memory.max": "max\n",
+        "job/step/memory.stat": "anon 10\nfile 500\n",
+        "job/memory.max": "1000\n",
+        "job/memory.stat": "anon 100\nfile 500\n",
+        "memory/old/memory.limit_in_bytes": "700\n",
+        "memory/old/memory.stat": "total_cache 300\ntotal_rss 50\n",
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert list(_room_in_control_groups(tmp_path / "self", tmp_path)) == [650, 900]

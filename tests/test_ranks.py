@@ -1,0 +1,115 @@
+"""Real processes on gloo, over the loopback interface."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from studies import EVERYTHING, assert_same_scores, environment, saved_table, watch_reading
+
+from lingprobe import probe
+from lingprobe.cli.main import main
+from lingprobe.steering.samples import load_samples
+
+# Each rank has its own cache and its own output folder, as if on its own machine, and says how much it did.
+STUDY = f"""
+import os, sys
+from lingprobe import probe
+from lingprobe.activations import extraction
+from lingprobe.probing.workbench import Workbench
+work, rank = [], os.environ["RANK"]
+capture, fit = extraction.capture_into, Workbench.probe
+extraction.capture_into = lambda *arguments: work.append("read") or capture(*arguments)
+Workbench.probe = lambda *arguments: work.append("fit") or fit(*arguments)
+for _ in range(2):
+    probe(*sys.argv[1:], cache="cache" + rank, out="out" + rank, resamples=100, distributed=True, **{EVERYTHING})
+    print(work.count("read"), work.count("fit"))
+    work.clear()
+"""
+DYING = """
+import os, signal, sys
+from lingprobe.activations import extraction
+from lingprobe.cli.main import main
+if os.environ["RANK"] == "1":
+    extraction.capture_into = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def ranks(*commands):
+    """With no launcher, which would clear up after a rank that dies. Returns each one's status and output."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": str(len(commands))}
+    shared["CUDA_VISIBLE_DEVICES"] = ""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    started = [
+        subprocess.Popen([sys.executable, *command], env=environment(RANK=str(rank), **shared), **pipes)
+        for rank, command in enumerate(commands)
+    ]
+    try:
+        outputs = [process.communicate(timeout=300) for process in started]
+        return [(process.returncode, *output) for process, output in zip(started, outputs, strict=True)]
+    finally:
+        for process in started:
+            process.kill()
+
+
+def torchrun(*arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*launcher, "--master-port", free_port(), "-m", "lingprobe", *arguments]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_two_ranks_share_the_work_and_give_the_scores_of_one(tiny_folder, treebank, tmp_path, monkeypatch):
+    read, arguments = watch_reading(monkeypatch), [tiny_folder, *treebank, "depth,pos-ambiguous"]
+    expected = probe(*arguments, resamples=100, device="cpu", **EVERYTHING).table
+    outcomes = ranks(*[["-c", STUDY, *arguments]] * 2)
+    assert [status for status, _, _ in outcomes] == [0, 0], outcomes
+    assert_same_scores(saved_table(tmp_path / "out0"), expected)
+    assert not (tmp_path / "out1").exists()
+    reads, fits, rereads, _ = zip(*(map(int, printed.split()) for _, printed, _ in outcomes), strict=True)
+    assert (sum(reads), rereads) == (len(read), (0, 0))
+    assert min(reads) >= len(read) / 3
+    assert min(fits) > 0
+
+
+def test_torchrun_probes_and_reports_once(tiny_folder, treebank, tmp_path):
+    files = ["--model", tiny_folder, "--data", treebank[0], "--test", treebank[1]]
+    printed = torchrun("probe", *files, "--tasks", "pos", "--struct", "--memory", "1MB", "--device", "cpu")
+    assert (printed.count("Wrote"), os.listdir()) == (1, ["lingprobe-results"])
+    expected = probe(tiny_folder, *treebank, "pos", struct=True, device="cpu").table
+    assert_same_scores(saved_table(tmp_path / "lingprobe-results"), expected)
+
+
+def test_torchrun_gives_the_same_greedy_text(tiny_folder, tmp_path, capsys):
+    (tmp_path / "prompts").write_text("The lake\nA much longer prompt than that\nWe\n")
+    (tmp_path / "bag").write_text("the\nand\n")
+    options = ["steer", "-M", str(tiny_folder), "-B", "bag", "--prompts", "prompts", "--length", "12", "--no_cuda"]
+    assert main([*options, "--out", "one.jsonl"]) == 0
+    assert torchrun(*options, "--out", "two.jsonl") == capsys.readouterr().out
+    one, two = ([(s.prompt, s.steered, s.token_ids) for s in load_samples(f"{name}.jsonl")] for name in ("one", "two"))
+    assert (two, len(two)) == (one, 6)
+
+
+def test_a_dead_rank_ends_the_job(tiny_folder):
+    (status, _, message), _ = ranks(*[["-c", DYING, "probe", "--model", tiny_folder]] * 2)
+    assert (status, "lost contact with another rank" in message, "Traceback" in message) == (2, True, False)
+    assert not os.listdir()
+
+
+def test_ranks_with_different_text_are_refused(tiny_folder, treebank):
+    command = ["-m", "lingprobe", "probe", "--model", tiny_folder, "--data"]
+    for status, _, message in ranks(*([*command, path] for path in treebank)):
+        assert (status, "ranks 0 and 1 differ in their" in message) == (2, True)
