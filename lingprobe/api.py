@@ -16,12 +16,14 @@ from lingprobe.files import require_writable
 from lingprobe.models.language_model import ModelSource, device_for, open_model
 from lingprobe.models.loading import DeviceMap
 from lingprobe.models.model_file import is_model_file
+from lingprobe.probing.ablation import LOSS_TASK
 from lingprobe.probing.labels import TaskOptions
 from lingprobe.probing.material import Files, Sequences
 from lingprobe.probing.patching import PATCHED_TASK
 from lingprobe.probing.plan import Heads, Plan, names, parse_heads
 from lingprobe.probing.study import run_study
 from lingprobe.progress import hidden_progress, shown_progress
+from lingprobe.report.folder import require_report_folder
 from lingprobe.report.report import Report
 from lingprobe.solvers.settings import Settings
 from lingprobe.team import team_for
@@ -93,9 +95,10 @@ def probe(
         device = team.own_device(device)
     operations_for(backend, device_for(model, device))
     out, stages = out if team.rank == 0 else None, shown_progress if progress and team.rank == 0 else hidden_progress
-    for folder in (out, cache):
-        if folder is not None:
-            require_writable(Path(folder))
+    if out is not None:
+        require_report_folder(Path(out), [*plan.tasks, *[LOSS_TASK] * sweep])
+    if cache is not None:
+        require_writable(Path(cache))
     corpus = _corpus(model, data, test, seqs, plan, spacy_model)
     opened = open_model(
         model, device, dtype, checkpoint=ckpt, with_loss=bool(ablated or sweep), seed=int(seed), device_map=device_map
