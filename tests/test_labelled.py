@@ -36,6 +36,8 @@ def read(tmp_path_factory):
         ("a.tsv", TSV.replace("\t", "\t\t")),
         ("a.tsv", '"good"\t"""Fine"", she said"\n"very bad"\t"No; never"\n"good"\t"Yes"\n'),
         ("a.CSV", CSV),
+        ("a.csv", "sep=,\n" + CSV),
+        ("a.csv", '# a comment, with "one quote\n' + CSV.replace("\n", '\n# and,"another\n', 1)),
         ("a.csv", '\ufeff"label","text"\r\n' + CSV.replace("\n", ",\r\n,,\r\n")),
         ("a.csv", 'good;"""Fine"", she said"\nvery bad;"No; never"\ngood;Yes\n'),
     ],
@@ -49,6 +51,10 @@ def test_values_that_look_like_something_else(read):
     assert read("a.tsv", "".join(f"{label}\t{text}\n" for label, text in texts)) == texts
 
 
+def test_a_label_is_one_class_however_its_accents_are_stored(read):
+    assert read("a.tsv", 'mitig\xe9\ta\nmitige\u0301\t"b\tc"\n') == [("mitig\xe9", "a"), ("mitig\xe9", "b\tc")]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -59,6 +65,11 @@ def test_values_that_look_like_something_else(read):
         ("a.csv", CSV + 'bad,"open\ngood,x\n', ":4: not valid CSV"),
         ("a.tsv", "label\ttext\n", " holds no labelled texts"),
         ("a.tsv", "".join(f"Text {n}\t{n % 2}\n" for n in range(5)), " seems to have the text first"),
+        ("a.tsv", "Reviews, 2024\n" + TSV, ":1: .*if it is a title"),
+        ("a.tsv", CSV, ":1: .*name it .csv"),
+        ("a.tsv", "polarity\tphrase\n" + TSV * 2, " seems to start with a header, 'polarity' and 'phrase'"),
+        ("a.csv", "id,label\n1,good\n2,bad\n", " has only numbers"),
+        ("a.csv", "1,a\n0,b\n1.0,c\n", ":3: the label '1.0' is written '1'"),
         ("a.csv", "", " holds no labelled texts"),
     ],
 )

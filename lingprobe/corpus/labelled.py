@@ -4,7 +4,9 @@ import csv
 import io
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from lingprobe.errors import InputError
 _LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "sentiment", "tag", "topic")
 _TEXT_HEADINGS = ("text", "sentence", "content", "review", "headline", "document", "comment", "tweet")
 _CSV_DELIMITERS = ",;\t"
+_SEPARATOR_LINE = re.compile(r'\A"?sep=.?"?$', re.MULTILINE)  # a hint that Excel reads
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 _QUOTED_CELLS = re.compile(r'"[^\t]*"(\t"[^\t]*")+')
 
@@ -44,6 +47,8 @@ def read_labelled(path: str | Path) -> list[LabelledText]:
     tabs_are_text = not is_csv and width == 2 and any(len(record.cells) == 2 for record in records)
     label_column, text_column = columns or (0, 1)
     texts, spellings = [], dict[str, str]()
+    if len(records[0].cells) == 1:
+        raise InputError(f"{path}:{records[0].line}: {_one_column(records, is_csv)}")
     for line, cells in body:
         if tabs_are_text and text_column == 1:
             cells = [cells[0], "\t".join(cells[1:])]
@@ -54,17 +59,48 @@ def read_labelled(path: str | Path) -> list[LabelledText]:
         if not (label and text):
             layout = "label,text" if is_csv else "label<TAB>text"
             raise InputError(f"{path}:{line}: expected {layout}, but the {'text' if label else 'label'} is missing")
-        if (spelling := spellings.setdefault(unicodedata.normalize("NFC", label).casefold(), label)) != label:
+        spelling = spellings.setdefault(_loosely(label), label)
+        if unicodedata.normalize("NFC", spelling) != unicodedata.normalize("NFC", label):
             raise InputError(f"{path}:{line}: the label {label!r} is written {spelling!r} on an earlier line")
-        # Spreadsheets quote a text that holds quotes, and double those, also between tabs.
-        if not is_csv and '""' in text and _QUOTED_CELL.fullmatch(text):
+        # Spreadsheets quote a text that holds a tab or quotes, and double those, also between tabs.
+        if not is_csv and ('""' in text or "\t" in text) and _QUOTED_CELL.fullmatch(text):
             text = text[1:-1].replace('""', '"')
-        texts.append(LabelledText(label, text))
-    if not columns and len({own.label for own in texts}) > 2 * len({own.text for own in texts}):
-        raise InputError(
-            f"{path} seems to have the text first; put the label first, or head the columns text and label"
-        )
+        texts.append(LabelledText(spelling, text))
+    if doubt := _doubt(texts, records[0].cells[text_column] if columns else None):
+        raise InputError(f"{path} {doubt}")
     return texts
+
+
+def _one_column(records: list[_Record], is_csv: bool) -> str:
+    expected = f"expected {'label,text' if is_csv else 'label<TAB>text'}, but"
+    if any(len(record.cells) > 1 for record in records):
+        return f"{expected} the first line has one column; if it is a title, remove it or start it with '# '"
+    has_commas = not is_csv and all(re.search("[,;]", record.cells[0]) for record in records)
+    return (
+        f"{expected} the file has one column" + "; if commas or semicolons part its columns, name it .csv" * has_commas
+    )
+
+
+def _loosely(label: str) -> str:
+    """The same for labels that are surely meant as one class, such as Good and good, or 1 and 1.0."""
+    return re.sub(r"(?<=\w)\.0*$", "", unicodedata.normalize("NFKC", label).casefold())
+
+
+def _doubt(texts: list[LabelledText], text_heading: str | None) -> str | None:
+    """Why the columns may not be what they were taken for."""
+    counts, (first, *others) = Counter(own.label for own in texts), texts
+    if text_heading is None and len(counts) > 2 * len({own.text for own in texts}):
+        return "seems to have the text first; put the label first, or head the columns text and label"
+    if _heading(text_heading or "") not in _TEXT_HEADINGS and all(own.text.isdecimal() for own in texts):
+        return "has only numbers where the texts should be; head the columns label and text"
+    is_alone = counts.pop(first.label) == 1 and min(counts.values(), default=0) > 1
+    if text_heading is None and is_alone and " " not in first.text and any(" " in own.text for own in others):
+        return f"seems to start with a header, {first.label!r} and {first.text!r}; head the columns label and text"
+    return None
+
+
+def _heading(cell: str) -> str:
+    return cell.strip(' "').lower()
 
 
 def _tab_records(content: str) -> Iterator[_Record]:
@@ -72,17 +108,22 @@ def _tab_records(content: str) -> Iterator[_Record]:
 
 
 def _csv_records(path: str | Path, content: str) -> Iterator[_Record]:
-    first = next((line for line in content.split("\n") if line.strip() and not line.startswith("#")), "")
+    content = _SEPARATOR_LINE.sub("", content)
+    first = next((line for line in content.split("\n") if line.strip() and not line.lstrip().startswith("#")), "")
     # The first column is a label or a heading, so the first delimiter to appear is the file's.
     delimiter = next((character for character in first if character in _CSV_DELIMITERS), ",")
-    reader = csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for cells in reader:
-            yield _Record(line, cells)
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{path}:{line}: not valid CSV ({error}); a quote inside a text is written twice") from None
+    lines = enumerate(io.StringIO(content), start=1)
+    for number, line in lines:
+        if line.lstrip(" ").startswith("# "):  # a quote in a comment opens no cell
+            continue
+        rest = (later for _, later in lines)  # for a cell that runs over several lines
+        unpadded = line if line.count('"') % 2 else line.rstrip()
+        reader = csv.reader(chain([unpadded], rest), delimiter=delimiter, skipinitialspace=True, strict=True)
+        try:
+            yield _Record(number, next(reader))
+        except csv.Error as error:
+            fix = "a quote inside a text is written twice"
+            raise InputError(f"{path}:{number}: not valid CSV ({error}); {fix}") from None
 
 
 def _meaningful(records: Iterator[_Record]) -> Iterator[_Record]:
@@ -102,7 +143,7 @@ def _without_empty_columns(records: list[_Record]) -> list[_Record]:
 
 def _named_columns(records: list[_Record]) -> tuple[int, int] | None:
     """Where the label and the text are, if the first record is a header."""
-    names = [cell.strip(' "').lower() for cell in records[0].cells] if records else []
+    names = list(map(_heading, records[0].cells)) if records else []
     label, text = (
         next((names.index(name) for name in headings if name in names), None)
         for headings in (_LABEL_HEADINGS, _TEXT_HEADINGS)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lingprobe.corpus.annotator import Annotator
 from lingprobe.corpus.sentence import Sentence
-from lingprobe.corpus.text_files import read_text
+from lingprobe.corpus.text_files import read_text, without_comments
 from lingprobe.errors import InputError
 
 # The parser's memory grows with a passage, and spaCy refuses one of a million characters.
@@ -20,7 +20,8 @@ _SENTENCE_END = re.compile(r"[.!?]\W*$")
 
 def read_paragraphs(path: str | Path) -> list[list[str]]:
     """Blank lines part paragraphs. Each line is a passage, unless the file is hard-wrapped."""
-    blocks = re.split(r"\n\s*\n", read_text(path))
+    text, is_markdown = read_text(path), Path(path).suffix.lower() == ".md"  # where # starts a heading
+    blocks = re.split(r"\n\s*\n", text if is_markdown else without_comments(text))
     paragraphs = [block.strip().split("\n") for block in blocks if block.strip()]
     if not paragraphs:
         raise InputError(f"{path} holds no text")

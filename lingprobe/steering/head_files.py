@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lingprobe.corpus.text_files import read_text
+from lingprobe.corpus.text_files import parse_json, read_json_text
 from lingprobe.errors import InputError
 from lingprobe.tensor_files import read_tensors, write_tensors
 
@@ -59,10 +59,11 @@ def _read_state_dict(path: Path, meta: Path | None) -> dict[str, Any]:
 
 
 def _read_meta(path: Path) -> dict[str, Any]:
-    try:
-        facts = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}:{error.lineno}: not JSON: {error.msg}") from error
+    facts = parse_json(read_json_text(path), path, parse_float=_whole_if_possible)
     if not isinstance(facts, dict) or not isinstance(facts.get("class_vocab", {}), dict):
         raise InputError(f"{path} must hold a JSON object, whose class_vocab maps names to class numbers")
     return facts
+
+
+def _whole_if_possible(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number

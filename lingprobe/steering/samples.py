@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lingprobe.corpus.text_files import read_text
+from lingprobe.corpus.text_files import parse_json, read_json_text
 from lingprobe.errors import InputError
 from lingprobe.files import write_whole
 
@@ -48,17 +48,14 @@ def save_samples(path: Path, samples: Iterable[Sample]) -> None:
 
 
 def load_samples(path: str | Path) -> list[Sample]:
-    lines = enumerate(read_text(path).split("\n"), start=1)
-    if not (samples := [_parsed(line, f"{path}:{number}") for number, line in lines if line.strip()]):
+    lines = enumerate(read_json_text(path).split("\n"), start=1)
+    records = {f"{path}:{number}": parse_json(line, path, number) for number, line in lines if line.strip()}
+    if not (samples := [_sample(record, place) for place, record in records.items()]):
         raise InputError(f"{path} holds no samples")
     return samples
 
 
-def _parsed(line: str, place: str) -> Sample:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{place}: not JSON: {error.msg}") from error
+def _sample(record: object, place: str) -> Sample:
     if not isinstance(record, dict):
         raise InputError(f"{place}: expected a JSON object")
     if (version := record.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
