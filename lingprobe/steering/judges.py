@@ -40,6 +40,9 @@ class Classifier:
         model, self._tokenizer = source
         self._model = working_copy(model, self._device, precision)
         self._labels = {str(name).lower(): int(index) for index, name in model.config.id2label.items()}
+        # A causal classifier finds a text's last token by the pad token that its own config names.
+        pad_token = self._tokenizer.pad_token_id
+        self._can_pad = pad_token is not None and pad_token == getattr(model.config, "pad_token_id", None)
         # Two short, since RoBERTa counts positions from 2.
         self._longest = min(self._tokenizer.model_max_length, model.config.max_position_embeddings - 2)
 
@@ -54,8 +57,9 @@ class Classifier:
     def predict(self, samples: Sequence[Sample]) -> list[int]:
         """Each sample's class, from its prompt and text together, as far as the classifier's context reaches."""
         texts = [sample.text if sample.chat else sample.prompt + sample.text for sample in samples]
-        step = _TEXTS_AT_ONCE if self._tokenizer.pad_token else 1
-        options = {"truncation": True, "max_length": self._longest, "padding": step > 1, "split_special_tokens": True}
+        step = _TEXTS_AT_ONCE if self._can_pad else 1
+        options = {"truncation": True, "max_length": self._longest, "split_special_tokens": True}
+        options |= {"padding": step > 1, "padding_side": "right"}  # an encoder reads its answer at position 0
         classes = []
         for first in range(0, len(texts), step):
             batch = self._tokenizer(texts[first : first + step], return_tensors="pt", **options).to(self._device)
