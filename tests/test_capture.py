@@ -1,5 +1,6 @@
 import copy
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from lingprobe.corpus.sentence import Sentence, Word
 from lingprobe.models.capture import capture
 from lingprobe.models.encoding import encode, special_tokens
 from lingprobe.models.language_model import open_model
+from lingprobe.models.working_copy import FastGelu
 
 FAMILIES = pytest.mark.parametrize("family", [*CAUSAL, *ENCODERS])
 # Written out by hand, as a check on the general rule: (blocks, output projection).
@@ -169,3 +171,28 @@ def test_activations_that_cannot_fit_are_refused_at_once(monkeypatch):
     monkeypatch.setattr("lingprobe.models.capture.free_bytes", lambda device: 100)
     with pytest.raises(InputError, match="fewer layers"):
         run(tiny_model("gpt2"), tiny_tokenizer(), sample_sentences()[:1])
+
+
+@pytest.mark.parametrize("family", CAUSAL)
+def test_texts_that_start_alike_share_their_work(family):
+    texts = [sentence_of(text) for text in ("The dog ran home .", "The dog sat .", "A dog sat .", "The dog sat .")]
+    opened = open_model((tiny_model(family), tiny_tokenizer()))
+    text, rows = encode(texts, opened.tokenizer, opened.anatomy, "every"), []
+    plain = capture(opened.network, replace(opened.anatomy, tokenwise=[]), text, [1, 2])
+    inner = next(opened.anatomy.blocks[0].mlp.children())
+    inner.register_forward_hook(lambda module, inputs, output: rows.append(output.shape[:-1].numel()))
+    shared = capture(opened.network, opened.anatomy, text, [1, 2])
+    assert_close((shared.layers, shared.heads), (plain.layers, plain.heads), rtol=1e-4, atol=1e-4)
+    assert rows == [len({tuple(ids[: end + 1]) for ids, _, _ in text.windows for end in range(len(ids))})]
+
+
+def test_a_users_hook_on_a_linear_map_still_runs_and_sees_whole_batches():
+    model, shapes = tiny_model("llama"), []
+    model.model.layers[0].mlp.down_proj.register_forward_hook(lambda _, inputs, out: shapes.append(out.shape))
+    _, text = run(model, tiny_tokenizer(), sample_sentences()[:3])
+    assert shapes[-1] == (3, max(len(window.token_ids) for window in text.windows), 24)
+
+
+def test_the_quicker_gelu_is_gelu():
+    x = torch.linspace(-30, 30, 2**19)
+    assert_close(FastGelu()(x), torch.nn.functional.gelu(x.double(), approximate="tanh").float(), rtol=1e-6, atol=1e-7)

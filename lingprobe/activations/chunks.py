@@ -41,7 +41,7 @@ class Chunk:
 def cut_into_chunks(windows: list[Window], training_rows: int) -> Iterator[Chunk]:
     """The training text gets chunks of its own, so that the test text cannot touch even its rounding."""
     for _, part in groupby(windows, lambda window: window.rows[0] < training_rows):
-        own = list(part)
+        own = sorted(part, key=lambda window: window.token_ids)  # those that start alike share their work
         batches = like_lengths([window.token_ids for window in own], _BATCH_TOKENS)
         while chosen := [own[index] for batch in islice(batches, _BATCHES) for index in batch]:
             yield Chunk.of(chosen)

@@ -5,13 +5,14 @@ A block's output projection is the last linear map that its attention module run
 """
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lingprobe.errors import InputError
+from lingprobe.models.distinct_tokens import tokenwise_modules
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Anatomy:
     vocabulary: int
     stages: list[list[nn.Module]]  # for each layer, the modules that do its work
     heads_are_slices: bool = False  # of their layer, as in a slot stack
+    tokenwise: list[nn.Module] = field(default_factory=list)  # may skip the tokens that texts share
 
 
 def find_anatomy(model: Any) -> Anatomy:
@@ -50,6 +52,7 @@ def find_anatomy(model: Any) -> Anatomy:
         positions=_positions(model, config),
         vocabulary=len(model.get_input_embeddings().weight),
         stages=[[block] for block in blocks],
+        tokenwise=tokenwise_modules(model, blocks),
     )
 
 

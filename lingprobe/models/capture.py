@@ -12,6 +12,7 @@ from torch import Tensor
 from lingprobe.errors import InputError
 from lingprobe.models.anatomy import Anatomy
 from lingprobe.models.batches import Batch, batches
+from lingprobe.models.distinct_tokens import distinct_tokens_only
 from lingprobe.models.encoding import EncodedText, Window, require_known_tokens
 from lingprobe.models.pooling import Pooling, Watcher
 from lingprobe_kernels.memory import allocate, free_bytes
@@ -81,7 +82,8 @@ def capture_into(
             hooks.enter_context(watch(anatomy, site.layer, pooling.into(store)))
         for batch in batches(windows, model.device, batch_tokens):
             pooling.batch = batch
-            read(model, anatomy, batch, max(stores).layer)
+            with distinct_tokens_only(anatomy.tokenwise, [window.token_ids for window in batch.windows]):
+                read(model, anatomy, batch, max(stores).layer)
 
 
 def read(model: Any, anatomy: Anatomy, batch: Batch, deepest: int) -> None:

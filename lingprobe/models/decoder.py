@@ -141,7 +141,7 @@ class Decoder:
     def _embedding_products(self) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
         """From the vocabulary to an embedding, and back. A tied head has both laid out already."""
         head = self._model.get_output_embeddings()
-        if not self._tied:
+        if not (self._tied and isinstance(head, FrozenLinear)):
             head = FrozenLinear(self.operations, self.embeddings.weight.to(self._weight_dtype), None)
         return head.transposed, head.product
 

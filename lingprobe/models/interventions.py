@@ -17,6 +17,7 @@ from lingprobe.models.encoding import EncodedText, Window
 from lingprobe.models.language_model import LanguageModel
 from lingprobe.models.next_token_loss import NextTokenLoss
 from lingprobe.models.pooling import Pooling
+from lingprobe.models.working_copy import replacing_forward
 
 Edit = Callable[[Batch], AbstractContextManager[object]]
 
@@ -114,8 +115,7 @@ def _reusing_layers_below(anatomy: Anatomy, layer: int) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _remembering(module: nn.Module) -> Iterator[None]:
+def _remembering(module: nn.Module) -> AbstractContextManager[None]:
     compute, outputs = module.forward, dict[object, Any]()
 
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -125,11 +125,4 @@ def _remembering(module: nn.Module) -> Iterator[None]:
             outputs[shapes] = compute(*args, **kwargs)
         return tree_map_only(Tensor, Tensor.clone, outputs[shapes])  # the caller may change it in place
 
-    overridden = "forward" in vars(module)
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if overridden:
-            vars(module)["forward"] = compute
+    return replacing_forward(module, forward)

@@ -1,7 +1,9 @@
 """A copy of a model that we may hook and tune, so that the caller's comes back unchanged."""
 
 import copy
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -12,6 +14,7 @@ from lingprobe.models.spread import placement_hook
 from lingprobe_kernels.matmul import linear
 
 LinearMaker = Callable[[Tensor, Tensor | None], nn.Module]
+_MANY_NUMBERS = 2**18
 
 
 class FastLinear(nn.Module):
@@ -21,6 +24,16 @@ class FastLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
+
+
+class FastGelu(nn.Module):
+    """The tanh form. For many rows on a CPU, four passes around a sigmoid take half the time of torch's one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.requires_grad or not (x.is_cpu and x.dtype == torch.float32 and x.numel() > _MANY_NUMBERS):
+            return nn.functional.gelu(x, approximate="tanh")
+        slope = math.sqrt(8 / math.pi)
+        return torch.addcmul(x.new_full((), slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
 
 
 def working_copy(
@@ -42,9 +55,25 @@ def working_copy(
     clone = copy.deepcopy(model, tensors)
     for parent in list(clone.modules()):
         for name, child in parent.named_children():
-            if device is not None or placement_hook(child) is None:
+            if not is_hooked(child):
                 setattr(parent, name, _faster(child, make_linear))
     return clone.eval()
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
+
+
+@contextmanager
+def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    earlier = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if earlier is not None:
+            vars(module)["forward"] = earlier
 
 
 def _faster(module: Any, make_linear: LinearMaker) -> nn.Module:
@@ -57,5 +86,5 @@ def _faster(module: Any, make_linear: LinearMaker) -> nn.Module:
     if type(module) is Conv1D:
         return make_linear(module.weight.T, module.bias)
     if type(module) in (NewGELUActivation, FastGELUActivation):
-        return nn.GELU(approximate="tanh")  # the same function in one pass, not eight
+        return FastGelu()
     return module
