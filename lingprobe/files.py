@@ -66,7 +66,7 @@ def staged(folder: Path) -> Iterator[Path]:
     """Yields an empty folder, whose files move to `folder` once all are written."""
     with _explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", suffix=".part", dir=folder) as stage:
+        with tempfile.TemporaryDirectory(prefix=".", suffix=DRAFT_SUFFIX, dir=folder) as stage:
             yield Path(stage)
             try:
                 _move_all(Path(stage), folder)

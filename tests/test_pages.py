@@ -13,6 +13,7 @@ from tiny_steering import WORDS
 
 from lingprobe import Sample, SamplePage, probe
 from lingprobe.cli.main import main
+from lingprobe.corpus.conllu import read_conllu
 from lingprobe.probing.structure import ExampleTree
 from lingprobe.report.html.trees import tree_drawing
 from lingprobe.steering.samples import load_samples
@@ -105,6 +106,20 @@ def test_the_pages_command_repeats_the_run(study, tmp_path):
     assert (program, main([*arguments, "--out", str(tmp_path)])) == ("lingprobe", 0)
     assert (tmp_path / "results.csv").read_text() == report.table.to_csv(index=False, lineterminator="\n")
     assert torch.__version__.partition("+")[0] in page.find("dl")[0].text
+
+
+def test_the_trees_are_test_sentences_at_the_best_layer(study, treebank):
+    report, page = study
+    rows = report.table.query("task == 'structure' and condition == 'probe' and head.isna()").dropna(
+        subset="validation"
+    )
+    assert any(
+        h3.text.startswith(f"Trees from layer {rows.layer[rows.validation.idxmax()]} ") for h3 in page.find("h3")
+    )
+    drawn = [[word.text for word in page.find("text") if word.parents[-1] is tree] for tree in page.find("tree")]
+    sentences = [[word.form for word in sentence.words] for sentence in read_conllu(treebank[1])]
+    assert len(drawn) >= 4
+    assert all(words in sentences for words in drawn)
 
 
 def test_arcs_say_which_edges_were_found():

@@ -94,6 +94,7 @@ def test_prompts_from_a_file(run, tmp_path):
         ("steer -D sentiment --class_label 2", "train-head"),
         ("steer --uncond --prompts bag.txt", "cannot go together"),
         ("steer -B bag.txt --top-heads 3", "probe result"),
+        ("steer --strength 2", "needs something to steer by"),
         ("steer --top_p 2", "at most 1"),
         ("evaluate", "something to steer by"),
         ("evaluate --samples bag.txt", "bag.txt:1: not JSON"),
@@ -109,7 +110,8 @@ def test_evaluate_generates_matching_samples_or_reads_them(run, tiny_folder):
     shared = "-B bag.txt --num_samples 6"
     assert "bag_word_rate" in run(f"evaluate {shared} --out made.csv --judge", str(tiny_folder)).out
     run(f"steer {shared} --out samples.jsonl")
-    run("evaluate -B bag.txt --samples samples.jsonl --out read.csv --judge", str(tiny_folder))
+    printed = run("evaluate -B bag.txt --samples samples.jsonl --out read.csv --judge", str(tiny_folder))
+    assert "have no effect: pretrained_model, length, stop_at_eos\n" in printed.err
     made, read = (pandas.read_csv(name, index_col="condition") for name in ("made.csv", "read.csv"))
     assert (made.samples.tolist(), read.samples.tolist()) == ([6, 6], [1, 6])
     assert made.loc["steered"].tolist() == pytest.approx(read.loc["steered"].tolist())

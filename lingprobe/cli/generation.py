@@ -102,11 +102,13 @@ class Generation:
         if options["no_cuda"] and options["device"] not in (None, "cpu"):
             raise InputError(f"--no_cuda contradicts --device {options['device']}")
         self.machine = {"device": "cpu" if options["no_cuda"] else options["device"], "dtype": options["dtype"]}
-        if options["out"] is not None:
-            listed = [part.strip() for name in _FILE_LISTS for part in (options.get(name) or "").split(";")]
-            require_writable_file(
-                Path(options["out"]), [*listed, *map(options.get, _FILES), *(options["steer_heads"] or ())]
-            )
+        listed = [part.strip() for name in _FILE_LISTS for part in (options.get(name) or "").split(";")]
+        inputs = [*listed, *map(options.get, _FILES), *(options["steer_heads"] or ())]
+        outputs = [Path(options[name]) for name in ("out", "html") if options.get(name) is not None]
+        for output in outputs:
+            require_writable_file(output, inputs)
+        if len(set(map(os.path.realpath, outputs))) < len(outputs):
+            raise InputError("--out and --html name the same file")
 
     def prepare(self) -> None:
         """Load the model, and refuse what only it can show to be wrong."""

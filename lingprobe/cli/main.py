@@ -20,7 +20,7 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see {self.prog} --help)")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def command_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="lingprobe", description="Probe and steer language models.")
     parser.add_argument("--version", action="version", version=f"lingprobe {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -32,8 +32,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "evaluate": evaluate,
     }.items():
         command.configure(commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY))
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        options = vars(parser.parse_args(arguments))
+        options = vars(command_parser().parse_args(arguments))
         run = options.pop("run")
         if not is_follower():
             run(**options)
@@ -43,8 +47,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"lingprobe: error: {printable(str(error))}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        return 130
     except BrokenPipeError:
         # The reader has gone. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -21,7 +21,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     _add_checks(parser.add_argument_group("controls and causal checks"))
     _add_resources(parser.add_argument_group("large jobs"))
     add = parser.add_argument
-    add("--out", metavar="DIR", help=f"for the results, heatmaps and probes (default: a new {_DEFAULT_FOLDER} folder)")
+    add(
+        "--out",
+        metavar="DIR",
+        help=f"for the report, its table and the probes (default: a new {_DEFAULT_FOLDER} folder)",
+    )
     add_machine_options(parser)
     add("--seed", type=int, default=0, help="for splits, resamples and random controls (default: 0)")
 

@@ -1,7 +1,6 @@
 """`lingprobe steer`"""
 
 import argparse
-import os
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -29,10 +28,6 @@ def run(**options: Any) -> None:
     job = Generation(options)
     if options["strength"] and not job.is_steered:
         raise InputError("--strength needs something to steer by: -B, --avoid or -D")
-    if options["html"] is not None:
-        Generation(options | {"out": options["html"]})
-        if options["out"] is not None and os.path.realpath(options["out"]) == os.path.realpath(options["html"]):
-            raise InputError("--out and --html name the same file")
     job.prepare()
 
     from lingprobe.progress import hidden_progress, shown_progress

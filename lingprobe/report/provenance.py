@@ -15,12 +15,14 @@ from lingprobe import __version__
 from lingprobe.probing.plan import parse_heads
 
 _PACKAGES = ("torch", "transformers", "triton", "numba", "numpy", "spacy")
-_WITHOUT_EFFECT_ON_SCORES = ("out", "progress", "distributed")
+_WITHOUT_EFFECT_ON_SCORES = ("out", "progress", "distributed", "memory", "cache")
 
 
 def command_parts(settings: Mapping[str, Any]) -> list[str]:
     """`lingprobe probe`, then each option with its value, quoted for a shell. Defaults are spelled out too."""
     given = {name: value for name, value in settings.items() if name not in _WITHOUT_EFFECT_ON_SCORES}
+    if given["device_map"] is not None:  # the command takes a strategy's name, and no device beside it
+        given |= {"device": None, "device_map": given["device_map"] if isinstance(given["device_map"], str) else "auto"}
     return ["lingprobe probe", *(shlex.join(words) for name in given for words in _options(name, given[name]))]
 
 

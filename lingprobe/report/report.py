@@ -29,7 +29,7 @@ class Report:
         self.model, self.corpus, self.settings = model, corpus, settings
         self.table = table.results_table(findings)
         self.versions, self._checksums = provenance.versions(settings["device"]), provenance.checksums(settings)
-        self.probes, self._trees = findings.probes, getattr(findings, "trees", {})
+        self.probes, self._trees = findings.probes, findings.trees
         self.skipped = findings.skipped
         self.words_without_tokens = findings.words_without_tokens
         self.notes = findings.notes + [f"{task} was skipped: {reason}" for task, reason in self.skipped.items()]
