@@ -36,6 +36,7 @@ def meta(*shape, dtype=torch.float32):
 
 
 def launches():
+    from lingprobe_kernels.design.reference import Design
     from lingprobe_kernels.moments.kernel import moments
     from lingprobe_kernels.ridge.kernel import ridge_solve
     from lingprobe_kernels.softmax_xent.kernel import softmax_xent
@@ -50,7 +51,7 @@ def launches():
     half = [(64, 2), (64, 17), (64, 60), (80, 17), (96, 60), (128, 17), (128, 60), (256, 17), (4096, 60), (768, 1000)]
     cases = [(*shape, torch.float16) for shape in half] + [(64, 17, torch.float32), (768, 60, torch.float32)]
     for width, classes, dtype in cases:
-        features, weights = meta(CELLS, ROWS, width, dtype=dtype), meta(2, classes, width + 1)
+        features, weights = Design(meta(CELLS, ROWS, width, dtype=dtype)), meta(2, classes, width + 1)
         yield f"softmax {width}x{classes} {dtype}", softmax_xent, (features, indices, weights, indices[:2])
     yield from steering_launches()
 

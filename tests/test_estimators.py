@@ -1,6 +1,8 @@
 import pickle
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import numpy
 import pandas
@@ -82,6 +84,49 @@ def test_awkward_arrays_give_the_same_answer(kind, tmp_path):
         numpy.testing.assert_allclose(kind(0.1).fit(features, Y).coef_, expected, atol=1e-6)
     with torch.inference_mode():
         numpy.testing.assert_allclose(kind(0.1).fit(torch.tensor(X), Y).coef_, expected, atol=1e-6)
+
+
+LAYOUTS = {
+    "transposed": ("f4", lambda array: array.swapaxes(1, 2)),
+    "reversed": ("f2", lambda array: array[::-1]),
+    "big-endian": (">f4", lambda array: array),
+    "int8": ("i1", lambda array: array),
+    "uint16": ("u2", lambda array: array),
+    "bool": ("?", lambda array: array),
+}
+
+
+@BOTH
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_grid_read_in_slabs_gives_the_same_answer(kind, layout, monkeypatch):
+    dtype, arrange = LAYOUTS[layout]
+    features = arrange((X * 3).clip(0).astype(dtype))
+    expected = kind(0.1, "torch").fit(features.astype("f4", order="C"), Y)
+    monkeypatch.setattr("lingprobe.estimators.slabs._MOST_NUMBERS_COPIED", 1000)
+    probe = kind(0.1, "torch").fit(features, Y)
+    numpy.testing.assert_allclose(probe.coef_, expected.coef_, atol=1e-4)
+    numpy.testing.assert_allclose(probe.predict(features), expected.predict(features), atol=1e-3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("layout", ["transposed", "big-endian", "int8"])
+def test_a_memory_map_is_never_copied_whole(layout, tmp_path):
+    (dtype, arrange), shape = LAYOUTS[layout], (8192, 24, 24, 16)
+    stored = numpy.lib.format.open_memmap(tmp_path / "x.npy", "w+", dtype, shape)
+    stored[:] = RANDOM.integers(-99, 99, (8192, 1, 1, 16))
+    features, targets = arrange(numpy.load(tmp_path / "x.npy", mmap_mode="r")), RANDOM.normal(size=8192)
+    RidgeProbe(0.1).fit(features[:, :1], targets)  # loads the compiled code
+    with ThreadPoolExecutor(1) as pool:
+        readings = [anonymous_bytes()]
+        job = pool.submit(lambda: RidgeProbe(0.1).fit(features, targets).predict(features[:100]))
+        while wait([job], timeout=0.002).not_done:
+            readings.append(anonymous_bytes())
+    assert job.result().shape == (100, 24, 24)
+    assert max(readings) - readings[0] < stored.size * 4 / 2
+
+
+def anonymous_bytes():
+    return 1024 * int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0])
 
 
 def test_numpy_bfloat16():

@@ -15,12 +15,15 @@ CHECK = """
 import torch
 from lingprobe_kernels import operations
 from lingprobe_kernels.cpu import simd
+from lingprobe_kernels.design.reference import Design
 torch.manual_seed(0)
 torch.set_num_threads({threads})
 cpu = torch.device("cpu")
-arguments = torch.randn(2, 1001, 83), torch.randint(6, (1001,)), torch.randn(2, 6, 84) / 9, torch.arange(2)
+design, ones = Design.empty(2, 1001, 83, torch.int16, cpu), torch.ones(2, 83)
+operations("numba", cpu).standardise(torch.randn(1001, 2, 83), torch.arange(1001), ones - 1, ones, design)
+arguments = design, torch.randint(6, (1001,)), torch.randn(2, 6, 84) / 9, torch.arange(2)
 ours, truth = (operations(name, cpu).softmax_xent(*arguments) for name in ("numba", "reference"))
-torch.testing.assert_close(ours, truth, rtol=0, atol=1e-6)
+torch.testing.assert_close(ours, truth, rtol=0, atol=design.rounding / 2)
 arguments = torch.randn(9001, 3, 83), torch.randperm(9001), torch.randn(3, 83), torch.randn(9001, 2)
 ours, truth = (operations(name, cpu).moments(*arguments) for name in ("numba", "reference"))
 torch.testing.assert_close(ours, truth, rtol=1e-5, atol=1e-3)

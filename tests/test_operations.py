@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from lingprobe_kernels import BackendError, operations
+from lingprobe_kernels.design.reference import Design
 
 REFERENCE = operations("reference", torch.device("cpu"))
 pytestmark = pytest.mark.usefixtures("guarded_buffers")
@@ -39,6 +40,7 @@ def test_moments(backend, device, rows, cells, width, targets, dtype):
 @example(width=80, targets=1, penalties=1)
 @example(width=128, targets=1, penalties=1)
 @example(width=150, targets=3, penalties=7)
+@example(width=200, targets=2, penalties=7)
 @example(width=5, targets=1, penalties=7)
 @example(width=5, targets=20, penalties=2)
 def test_ridge_solve(backend, device, width, targets, penalties):
@@ -58,17 +60,48 @@ def test_an_indefinite_system_gives_nan_and_spares_the_others(backend, device, p
     assert_close(solved[1], torch.full_like(solved[1], 0.8))
 
 
-def check_xent(ops, features, classes, spread):
-    _, rows, width = features.shape
-    labels, cells = torch.randint(classes, (rows,)).to(features.device), torch.tensor([2, 0]).to(features.device)
-    weights = (torch.randn(2, classes, width + 1) * spread / width**0.5).to(features.device)
-    weights = weights.to(torch.promote_types(features.dtype, torch.float32))
-    loss, gradient = ops.softmax_xent(features, labels, weights, cells)
-    true_loss, true_gradient = REFERENCE.softmax_xent(features, labels, weights.double(), cells)
-    assert_close(loss, true_loss, rtol=2e-6, atol=2e-6 * spread)
-    # With fp16 features each residual is rounded to 11 bits before the rows are averaged.
-    error = 2e-3 / rows**0.5 if features.dtype == torch.float16 else 2e-6 * spread
-    assert_close(gradient.double(), true_gradient, rtol=0, atol=error)
+def design_of(ops, features, dtype):
+    """From [cells, rows, width], as some rows of a larger one whose other rows would spoil any result."""
+    cells, rows, width = features.shape
+    design = Design.empty(cells, rows + 5, width, dtype, features.device)
+    design.values.fill_(torch.nan if dtype.is_floating_point else -32768)
+    zeros, every_row = features.new_zeros(cells, width), torch.arange(rows, device=features.device)
+    ops.standardise(features.transpose(0, 1), every_row, zeros, zeros + 1, design[:, 2:-3])
+    return design[:, 2:-3]
+
+
+@given(
+    rows=st.integers(1, 150),
+    width=st.integers(1, 300),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float64, torch.int8]),
+)
+def test_standardising(backend, device, rows, width, dtype):
+    torch.manual_seed(rows)
+    ops, chosen = operations(backend, device), torch.randperm(2 * rows)[:rows].to(device)
+    features = (torch.randn(2, 2 * rows, width + 1) * 9 + 50).to(device, dtype).transpose(0, 1)[..., 1:]
+    centre = features[0].to(torch.promote_types(dtype, torch.float32))
+    exact = features[chosen].double() - centre
+    assert_close(ops.variances(features, chosen, centre), exact.var(0, correction=0), rtol=0, atol=1e-3)
+    design, scale = Design.empty(2, rows, width, ops.feature_dtype, device), torch.rand_like(centre)
+    ops.standardise(features, chosen, centre, scale, design)
+    exact = (exact * scale).transpose(0, 1)
+    assert ((design.floats() - exact).norm(dim=2) <= (3 * design.rounding + 1e-6) * exact.norm(dim=2)).all()
+
+
+def check_xent(ops, design, classes, spread):
+    (_, rows, width), device = design.values.shape, design.values.device
+    labels, cells = torch.randint(classes, (rows,)).to(device), torch.tensor([2, 0]).to(device)
+    weights = (torch.randn(2, classes, width + 1) * spread / width**0.5).to(device, design.dtype)
+    loss, gradient = ops.softmax_xent(design, labels, weights, cells)
+    true_loss, true_gradient = REFERENCE.softmax_xent(design, labels, weights.double(), cells)
+    # With int16 features the weights are rounded too, which moves each logit by about this much.
+    noise = design.rounding * spread if design.units is not None else 0
+    assert_close(loss, true_loss, rtol=2e-6, atol=2e-6 * spread + 4 * noise / rows**0.5)
+    # With 16-bit features each residual is rounded, to 11 bits or so, before the rows are averaged.
+    error = 2e-3 / rows**0.5 if design.rounding else 2e-6 * spread
+    assert_close(gradient.double(), true_gradient, rtol=0, atol=error + noise / rows**0.5)
+    margins = REFERENCE.margins(design, labels, weights.double(), cells)
+    assert_close(ops.margins(design, labels, weights, cells).double(), margins, rtol=0, atol=1e-5 * spread + 10 * noise)
 
 
 @settings(max_examples=12)
@@ -81,19 +114,38 @@ def check_xent(ops, features, classes, spread):
 def test_softmax_xent(backend, device, rows, width, classes, spread):
     torch.manual_seed(rows)
     ops = operations(backend, device)
-    features = torch.full((3, rows + 5, width), torch.nan, dtype=ops.feature_dtype, device=device)[:, 2:-3]
-    check_xent(ops, features.copy_(torch.randn(features.shape)), classes, spread)
+    check_xent(ops, design_of(ops, torch.randn(3, rows, width).to(device), ops.feature_dtype), classes, spread)
+
+
+@pytest.mark.parametrize("width", [1, 128, 300])
+def test_int16_sums_hold_the_worst_case(width):
+    """Every row alike, every weight in line with it, and every residual as large as can be."""
+    pytest.importorskip("numba")
+    ops, weights = operations("numba", torch.device("cpu")), torch.ones(1, 3, width + 1)
+    weights[:, 1:] = -1
+    design = design_of(ops, torch.full((1, 200, width), 9.0), torch.int16)
+    arguments = design, torch.ones(200, dtype=torch.long), weights, torch.tensor([0])
+    assert_close(ops.softmax_xent(*arguments), REFERENCE.softmax_xent(*arguments), rtol=1e-3, atol=1e-6)
+
+
+def test_long_weights_are_not_rounded_to_int16():
+    pytest.importorskip("numba")
+    torch.manual_seed(0)
+    ops = operations("numba", torch.device("cpu"))
+    design, weights = design_of(ops, torch.randn(1, 99, 200), torch.int16), 9 * torch.randn(1, 5, 201)
+    arguments = design, torch.randint(5, (99,)), weights, torch.tensor([0])
+    assert_close(ops.margins(*arguments), REFERENCE.margins(*arguments), rtol=0, atol=3e-4)
 
 
 @pytest.mark.parametrize(("rows", "width", "classes"), [(150, 64, 17), (70, 70, 40)])
 def test_softmax_xent_takes_fp32_features(backend, device, rows, width, classes):
     torch.manual_seed(0)
-    check_xent(operations(backend, device), torch.randn(3, rows, width).to(device), classes, spread=1)
+    check_xent(operations(backend, device), Design(torch.randn(3, rows, width).to(device)), classes, spread=1)
 
 
 def test_torch_xent_in_pieces():
     torch.manual_seed(0)
-    check_xent(operations("torch", torch.device("cpu")), torch.randn(3, 5000, 768), 17, spread=1)
+    check_xent(operations("torch", torch.device("cpu")), Design(torch.randn(3, 5000, 768)), 17, spread=1)
 
 
 def test_the_reference_gradient_is_autograds():
@@ -101,7 +153,7 @@ def test_the_reference_gradient_is_autograds():
     features, labels = torch.randn(1, 30, 4).double(), torch.randint(3, (30,))
     weights = torch.randn(1, 3, 5).double().requires_grad_()
     expected = torch.nn.functional.cross_entropy(features[0] @ weights[0, :, :4].T + weights[0, :, 4], labels)
-    loss, gradient = REFERENCE.softmax_xent(features, labels, weights.detach(), torch.tensor([0]))
+    loss, gradient = REFERENCE.softmax_xent(Design(features), labels, weights.detach(), torch.tensor([0]))
     assert_close((loss[0], gradient), (expected, *torch.autograd.grad(expected, weights)))
 
 
@@ -111,7 +163,7 @@ def test_triton_addresses_more_than_2_to_the_31_elements():
     features = torch.zeros(3, rows, 64, dtype=torch.float16, device="cuda")
     features[2, -1] = 2
     labels, last = torch.zeros(rows, dtype=torch.long, device="cuda"), torch.tensor([2], device="cuda")
-    _, gradient = ops.softmax_xent(features, labels, torch.zeros(1, 2, 65, device="cuda"), last)
+    _, gradient = ops.softmax_xent(Design(features), labels, torch.zeros(1, 2, 65, device="cuda"), last)
     assert_close(gradient[0, 1, :64] * rows, torch.ones(64, device="cuda"))
     centre, ones = torch.zeros(3, 64, device="cuda"), torch.ones(1, 1, device="cuda")
     gram, _ = ops.moments(features.transpose(0, 1), labels[:1] + rows - 1, centre, ones)

@@ -81,6 +81,23 @@ def test_a_penalty_too_weak_for_fp16(backend, device):
     assert_softmax_optimal(X, labels, SoftmaxProbe(1e-7, backend).fit(X.to(device), labels))
 
 
+@pytest.mark.parametrize("rows", [300, 1100])
+def test_wide_correlated_cells(rows):
+    """Too wide for every eigenvector: with fewer rows than features, and with more."""
+    torch.manual_seed(0)
+    X = (torch.randn(rows, 400) / torch.arange(1, 401)) @ torch.randn(400, 400)
+    labels = (X[:, :3] + torch.randn(rows, 3)).argmax(1)
+    assert_softmax_optimal(X[:, None], labels, SoftmaxProbe(1e-3).fit(X[:, None], labels))
+    assert_ridge_optimal(X[:, None], X[:, 0], RidgeProbe().fit(X[:, None], X[:, 0]))
+
+
+def test_rounding_noise_is_not_fitted():
+    """Few rows of low rank under a weak penalty: in 16 bits, the directions that they lack would seem to tell."""
+    torch.manual_seed(0)
+    X, labels = (torch.randn(40, 2) @ torch.randn(2, 3 * 200)).view(40, 3, 200), torch.arange(40) % 3
+    assert_softmax_optimal(X, labels, SoftmaxProbe(1e-5).fit(X, labels))
+
+
 def test_a_class_only_in_the_test_rows_counts_as_missed(backend, device):
     X, labels, _ = make_case("separable")
     X = X.to(device)
@@ -114,9 +131,10 @@ def test_auto_penalises_each_cell_by_its_own_needs(kind):
     assert l2[0] < 1e-2 < l2[1]
 
 
-def test_ridge_auto_is_the_held_out_best():
-    X, _, target = make_case("plain")
-    groups, path = torch.arange(120) // 6, numpy.logspace(-5, 2, 15)
+@pytest.mark.parametrize("case", ["plain", "wide"])
+def test_ridge_auto_is_the_held_out_best(case):
+    X, _, target = make_case(case)
+    groups, path = torch.arange(len(X)) // 6, numpy.logspace(-5, 2, 15)
     kept, held = hold_out(groups, 0.2, 0)
     Z, y = StandardScaler().fit_transform(host(X[:, 0])), host(target)
     scores = [Ridge(len(kept) * l2).fit(Z[kept], y[kept]).score(Z[held], y[held]) for l2 in path]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lingprobe_kernels.cache_attention import reference as attention
+from lingprobe_kernels.design import reference as design
 from lingprobe_kernels.frozen_product import reference as product
 from lingprobe_kernels.kv_step import reference as kv_step
 from lingprobe_kernels.moments import reference as moments
@@ -33,7 +34,10 @@ class Operations:
     feature_dtype: torch.dtype  # in which `softmax_xent` is best given standardised features
     moments: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
     ridge_solve: Callable[[Tensor, Tensor, Tensor], Tensor]
-    softmax_xent: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    variances: Callable[[Tensor, Tensor, Tensor], Tensor]
+    standardise: Callable[[Tensor, Tensor, Tensor, Tensor, design.Design], None]
+    softmax_xent: Callable[[design.Design, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    margins: Callable[[design.Design, Tensor, Tensor, Tensor], Tensor]
     frozen_product: Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]
     cache_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, attention.Scoring], Tensor]
     cache_attention_backward: Callable[
@@ -48,7 +52,10 @@ _REFERENCE = Operations(
     feature_dtype=torch.float64,
     moments=moments.moments,
     ridge_solve=ridge.ridge_solve,
+    variances=design.variances,
+    standardise=design.standardise,
     softmax_xent=xent.softmax_xent,
+    margins=xent.margins,
     frozen_product=product.frozen_product,
     cache_attention=attention.cache_attention,
     cache_attention_backward=attention.cache_attention_backward,
@@ -62,6 +69,7 @@ _TORCH = replace(
     moments=tuned_moments.moments,
     ridge_solve=tuned_ridge.ridge_solve,
     softmax_xent=tuned_xent.softmax_xent,
+    margins=tuned_xent.margins,
     steering_loss=tuned_steering_loss.steering_loss,
 )
 
@@ -83,13 +91,15 @@ def _numba(device: torch.device) -> Operations:
     if device.type != "cpu":
         raise BackendError(f"the numba backend runs on the CPU, but the data is on {device}")
     from lingprobe_kernels.cache_attention.fused_loop import cache_attention, cache_attention_backward
+    from lingprobe_kernels.design.fused_loop import standardise, variances
     from lingprobe_kernels.frozen_product.fused_loop import frozen_product
     from lingprobe_kernels.kv_step.fused_loop import kv_step
     from lingprobe_kernels.moments.fused_loop import moments
-    from lingprobe_kernels.softmax_xent.fused_loop import softmax_xent
+    from lingprobe_kernels.softmax_xent.fused_loop import margins, softmax_xent
 
-    loops = moments, softmax_xent, frozen_product, cache_attention, cache_attention_backward, kv_step
-    return _overriding(_TORCH, "numba", *loops)
+    probing = moments, variances, standardise, softmax_xent, margins
+    loops = frozen_product, cache_attention, cache_attention_backward, kv_step
+    return replace(_overriding(_TORCH, "numba", *probing, *loops), feature_dtype=torch.int16)
 
 
 def _triton(device: torch.device) -> Operations:

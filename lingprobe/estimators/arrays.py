@@ -18,19 +18,36 @@ def is_cupy(array: object) -> bool:
     return cupy is not None and isinstance(array, cupy.ndarray)
 
 
-def to_tensor(array: Any, name: str) -> Tensor:
-    """A tensor of real numbers, on the array's device."""
+def as_array(array: Any, name: str) -> Tensor | numpy.ndarray:
+    """Of real numbers, on the array's device. What is an array of numbers already is not copied."""
     if issparse(array) or getattr(array, "is_sparse", False):
         raise InputError(f"{name} is sparse; probes need dense arrays")
-    if isinstance(array, Tensor):
-        tensor = array.detach()
-    elif is_cupy(array):
-        tensor = from_dlpack(array.copy() if min(array.strides, default=0) < 0 else array)
-    else:
-        tensor = _from_host(array, name)
-    if tensor.is_complex():
+    if is_cupy(array):
+        array = from_dlpack(array.copy() if min(array.strides, default=0) < 0 else array)
+    array = array.detach() if isinstance(array, Tensor) else _numbers(array, name)
+    if array.is_complex() if isinstance(array, Tensor) else array.dtype.kind == "c":
         raise InputError(f"{name} must hold real numbers: Complex data not supported")
-    return tensor
+    return array
+
+
+def is_shareable(array: numpy.ndarray) -> bool:
+    """Whether torch can use its memory."""
+    whole_steps = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    return whole_steps and array.dtype.isnative and array.itemsize <= 8
+
+
+def to_tensor(values: Any, name: str) -> Tensor:
+    array = as_array(values, name)
+    if isinstance(array, Tensor):
+        return array
+    if not is_shareable(array):
+        array = array.astype(array.dtype.newbyteorder("=") if array.itemsize <= 8 else numpy.float64, order="C")
+    with warnings.catch_warnings():
+        # torch warns of read-only arrays, such as memory maps. We never write to the input.
+        warnings.simplefilter("ignore", UserWarning)
+        if array.dtype.name == "bfloat16":
+            return torch.from_numpy(array.view(numpy.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
 
 
 def in_kind(tensor: Tensor, like: Any) -> Any:
@@ -41,18 +58,9 @@ def in_kind(tensor: Tensor, like: Any) -> Any:
     return tensor.cpu().numpy()
 
 
-def _from_host(values: Any, name: str) -> Tensor:
+def _numbers(values: Any, name: str) -> numpy.ndarray:
     try:
         array = numpy.asarray(values)
-        if array.dtype.kind in "OSU":
-            array = array.astype(numpy.float64)
+        return array.astype(numpy.float64) if array.dtype.kind in "OSU" else array
     except ValueError as error:
         raise InputError(f"{name} must be an array of numbers: {error}") from error
-    if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    with warnings.catch_warnings():
-        # torch warns of read-only arrays, such as memory maps. We never write to the input.
-        warnings.simplefilter("ignore", UserWarning)
-        if array.dtype.name == "bfloat16":
-            return torch.from_numpy(array.view(numpy.int16)).view(torch.bfloat16)
-        return torch.from_numpy(array)

@@ -10,35 +10,27 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from lingprobe.errors import InputError
-from lingprobe.estimators.arrays import in_kind, to_tensor
+from lingprobe.estimators.arrays import in_kind
 from lingprobe.estimators.labels import number_classes, to_labels
-from lingprobe.solvers.features import Features
+from lingprobe.estimators.slabs import Slabs
 from lingprobe.solvers.grid import ProbeGrid
 
 
 class GridProbe(BaseEstimator):
     @staticmethod
-    def _read(X: Any) -> tuple[Features, tuple[int, ...]]:
-        """The features as [rows, cells, width], and the shape of one row."""
-        values = to_tensor(X, "X")
-        if values.ndim < 2 or not values.numel():
-            raise InputError(f"X must be [rows, *grid, width] with no empty axis, but has shape {tuple(values.shape)}")
-        if not values.is_floating_point():
-            values = values.to(torch.float32 if values.itemsize < 4 else torch.float64)
-        return Features.of(values.reshape(len(values), -1, values.shape[-1])), tuple(values.shape[1:])
-
-    @staticmethod
-    def _read_groups(groups: Any, features: Features) -> Tensor:
+    def _read_groups(groups: Any, slabs: Slabs) -> Tensor:
         if groups is None:
-            return features.rows
-        return number_classes(to_labels(groups, "groups", len(features.rows)))[1].to(features.rows.device)
+            return torch.arange(slabs.rows, device=slabs.device)
+        return number_classes(to_labels(groups, "groups", slabs.rows))[1].to(slabs.device)
 
-    def _read_fitted(self, X: Any) -> tuple[Features, ProbeGrid]:
+    def _read_fitted(self, X: Any) -> Slabs:
         check_is_fitted(self)
-        features, shape = self._read(X)
-        if shape != self._row_shape:
-            raise InputError(f"each row of X has shape {shape}, but the probe was fitted on {self._row_shape}")
-        return features, self._probes.to(features.values.device)
+        slabs = Slabs(X)
+        if slabs.row_shape != self._row_shape:
+            raise InputError(
+                f"each row of X has shape {slabs.row_shape}, but the probe was fitted on {self._row_shape}"
+            )
+        return slabs
 
     def _publish(self, probes: ProbeGrid, row_shape: tuple[int, ...], X: Any, one_output: bool = False) -> None:
         self._probes, self._row_shape, self.n_features_in_ = probes, row_shape, row_shape[-1]

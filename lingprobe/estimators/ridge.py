@@ -6,7 +6,8 @@ from torch import Tensor
 from lingprobe.errors import InputError
 from lingprobe.estimators.arrays import in_kind, to_tensor
 from lingprobe.estimators.base import GridProbe
-from lingprobe.solvers.features import Features
+from lingprobe.estimators.slabs import Slabs
+from lingprobe.solvers.grid import ProbeGrid
 from lingprobe.solvers.metrics import r2
 from lingprobe.solvers.ridge import fit_ridge
 from lingprobe.solvers.settings import Settings
@@ -28,34 +29,34 @@ class RidgeProbe(MultiOutputMixin, RegressorMixin, GridProbe):
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Rows that share a value of `groups`, such as a sentence, stay together when `l2` is chosen."""
         settings = Settings(self.l2, self.backend, self.random_state)
-        features, row_shape = self._read(X)
-        targets = _read_targets(y, features)
-        probes = fit_ridge(features, targets.reshape(len(targets), -1), self._read_groups(groups, features), settings)
+        slabs = Slabs(X)
+        targets, groups = _read_targets(y, slabs), self._read_groups(groups, slabs)
+        probes = slabs.fit(lambda features: fit_ridge(features, targets.reshape(len(targets), -1), groups, settings))
         self._one_target = targets.ndim == 1
-        self._publish(probes, row_shape, X, self._one_target)
+        self._publish(probes, slabs.row_shape, X, self._one_target)
         return self
 
     def predict(self, X: Any) -> Any:
         """[rows, *grid], or [rows, *grid, k]"""
-        features, probes = self._read_fitted(X)
-        outputs = probes.outputs(features).to(probes.slopes.dtype)
+        slabs = self._read_fitted(X)
+        outputs = slabs.apply(self._probes, ProbeGrid.outputs).to(self._probes.slopes.dtype)
         return in_kind(self._per_row(outputs[..., 0] if self._one_target else outputs), X)
 
     def score(self, X: Any, y: Any) -> Any:
         """R², averaged over the targets: [*grid], or a float where there is no grid."""
-        features, probes = self._read_fitted(X)
-        targets, fitted = _read_targets(y, features).reshape(len(features.rows), -1), probes.offsets.shape[1]
+        slabs = self._read_fitted(X)
+        targets, fitted = _read_targets(y, slabs).reshape(slabs.rows, -1), self._probes.offsets.shape[1]
         if targets.shape[1] != fitted:
             raise InputError(f"y has {targets.shape[1]} targets, but the probe was fitted on {fitted}")
-        return self._scores(r2(probes.outputs(features), targets), X)
+        return self._scores(r2(slabs.apply(self._probes, ProbeGrid.outputs), targets), X)
 
 
-def _read_targets(y: Any, features: Features) -> Tensor:
-    targets = to_tensor(y, "y").to(features.rows.device).double()
+def _read_targets(y: Any, slabs: Slabs) -> Tensor:
+    targets = to_tensor(y, "y").to(slabs.device).double()
     if targets.ndim not in (1, 2) or 0 in targets.shape[1:]:
         raise InputError(f"y should be a 1d array or [rows, targets], but has shape {tuple(targets.shape)}")
-    if len(targets) != len(features.rows):
-        raise InputError(f"X has {len(features.rows)} rows, but y has {len(targets)}")
+    if len(targets) != slabs.rows:
+        raise InputError(f"X has {slabs.rows} rows, but y has {len(targets)}")
     if len(bad := (~targets.isfinite()).nonzero()):
         raise InputError(f"y contains NaN or an infinite value, first in row {int(bad[0, 0])}")
     return targets

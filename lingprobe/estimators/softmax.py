@@ -9,6 +9,8 @@ from lingprobe.errors import InputError
 from lingprobe.estimators.arrays import in_kind
 from lingprobe.estimators.base import GridProbe
 from lingprobe.estimators.labels import look_up, number_classes, to_labels
+from lingprobe.estimators.slabs import Slabs
+from lingprobe.solvers.grid import ProbeGrid
 from lingprobe.solvers.metrics import accuracy
 from lingprobe.solvers.settings import Settings
 from lingprobe.solvers.softmax import fit_softmax
@@ -34,31 +36,31 @@ class SoftmaxProbe(ClassifierMixin, GridProbe):
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Rows that share a value of `groups`, such as a sentence, stay together when `l2` is chosen."""
         settings = Settings(self.l2, self.backend, self.random_state, self.max_iter)
-        features, row_shape = self._read(X)
-        classes, numbers = number_classes(to_labels(y, "y", len(features.rows)))
+        slabs = Slabs(X)
+        classes, numbers = number_classes(to_labels(y, "y", slabs.rows))
         _check_classes(classes, len(numbers))
-        numbers = numbers.to(features.rows.device)
-        probes = fit_softmax(features, numbers, len(classes), self._read_groups(groups, features), settings)
+        numbers, groups = numbers.to(slabs.device), self._read_groups(groups, slabs)
+        probes = slabs.fit(lambda features: fit_softmax(features, numbers, len(classes), groups, settings))
         self._classes = classes
         self.classes_ = self._labels(torch.arange(len(classes), device=numbers.device), X)
-        self._publish(probes, row_shape, X)
+        self._publish(probes, slabs.row_shape, X)
         return self
 
     def predict(self, X: Any) -> Any:
         """[rows, *grid]. Labels that are not numbers come back in a NumPy array."""
-        features, probes = self._read_fitted(X)
-        return self._labels(self._per_row(probes.top_classes(features)), X)
+        slabs = self._read_fitted(X)
+        return self._labels(self._per_row(slabs.apply(self._probes, ProbeGrid.top_classes)), X)
 
     def predict_proba(self, X: Any) -> Any:
         """[rows, *grid, classes]"""
-        features, probes = self._read_fitted(X)
-        return in_kind(self._per_row(probes.outputs(features).softmax(2)), X)
+        slabs = self._read_fitted(X)
+        return in_kind(self._per_row(slabs.apply(self._probes, ProbeGrid.outputs).softmax(2)), X)
 
     def score(self, X: Any, y: Any) -> Any:
         """Accuracy, [*grid], or a float where there is no grid. A class unseen in training counts as missed."""
-        features, probes = self._read_fitted(X)
-        truth = look_up(to_labels(y, "y", len(features.rows)), self._classes)
-        return self._scores(accuracy(probes.top_classes(features), truth.to(features.rows.device)), X)
+        slabs = self._read_fitted(X)
+        truth = look_up(to_labels(y, "y", slabs.rows), self._classes)
+        return self._scores(accuracy(slabs.apply(self._probes, ProbeGrid.top_classes), truth.to(slabs.device)), X)
 
     def _labels(self, numbers: torch.Tensor, X: Any) -> Any:
         if self._classes.dtype.kind not in "bif" and self._classes.dtype != numpy.uint8:

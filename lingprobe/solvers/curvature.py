@@ -9,7 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lingprobe.solvers.basis import Basis, basis_for
 from lingprobe.solvers.per_cell import PerCell
+from lingprobe_kernels.design.reference import Design
 from lingprobe_kernels.matmul import batched_product
 from lingprobe_kernels.memory import piece_size
 
@@ -20,7 +22,7 @@ _LOWEST_LOG_ODDS = -30.0
 
 
 def sample_size(rows: int, width: int, classes: int) -> int:
-    return min(rows, max(min(32 * width, 4096), 2048, 2 * width, 16 * classes))
+    return min(rows, max(2048, min(3 * width, 4096), 16 * classes))
 
 
 @dataclass(frozen=True)
@@ -53,46 +55,41 @@ class RowSample:
 
     def _curvature(self, cells: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each class's total doubt, p(1 - p), and the mean and variance of the rows weighted by it."""
-        rows = self.rows.index_select(0, cells)
+        rows = self.rows.index_select(0, cells) if len(cells) > 1 else self.rows[int(cells)][None]
         logits = batched_product(weights[..., :-1].contiguous(), rows.mT).add_(weights[..., -1:])
         probabilities = logits.sub_(logits.amax(1, keepdim=True)).clamp_min_(_LOWEST_LOG_ODDS).exp_()
         probabilities /= probabilities.sum(1, keepdim=True)
         doubt = probabilities.addcmul_(probabilities, probabilities, value=-1).mul_(self.weights[cells])
         total = doubt.sum(2, keepdim=True) + _LEAST_CURVATURE
         centres = batched_product(doubt, rows) / total
-        return total, centres, (batched_product(doubt, rows.mul_(rows)) / total - centres.square()).clamp_min(0)
+        return total, centres, (batched_product(doubt, rows.square()) / total - centres.square()).clamp_min(0)
 
 
-def sample_rows(design: Tensor, labels: Tensor, classes: int, dtype: torch.dtype) -> tuple[Tensor, RowSample]:
-    """An orthonormal basis for each cell's weights, [cells, width, rank], and the sample in that basis."""
-    cells, count, width = design.shape
+def sample_rows(design: Design, labels: Tensor, classes: int) -> tuple[Basis, RowSample]:
+    """A basis for each cell's weights, and the sample in that basis."""
+    (cells, count, width), device = design.values.shape, labels.device
     class_sizes = labels.bincount(minlength=classes)
     size = sample_size(count, width, classes)
     if size == count:
-        rows, row_labels = design.to(dtype), labels.expand(cells, -1)
+        rows, row_labels = design.floats(), labels.expand(cells, -1)
         weights = rows.new_full((cells, count), 1 / count)
     else:
         # Rare classes and far-out rows carry curvature out of all proportion to their number.
-        energy = torch.linalg.vector_norm(design, dim=2, dtype=dtype).square()
-        importance = (energy / width + 0.3) * class_sizes[labels].rsqrt()
+        energy = design.row_sizes().square()
+        importance = (energy / (energy.mean(1, keepdim=True) + 1e-30) + 0.3) * class_sizes[labels].rsqrt()
         running = importance.cumsum(1, dtype=torch.float64)
-        ticks = (torch.arange(size, device=design.device) + 0.5) * (running[:, -1:] / size)
+        ticks = (torch.arange(size, device=device) + 0.5) * (running[:, -1:] / size)
         chosen = torch.searchsorted(running, ticks)
-        starts = torch.arange(cells, device=design.device)[:, None] * count
-        rows = design.flatten(0, 1).index_select(0, (starts + chosen).flatten()).view(cells, size, width).to(dtype)
+        rows = design[torch.arange(cells, device=device)[:, None], chosen].floats()
         row_labels = labels[chosen]
-        weights = (running[:, -1:] / (size * count) / importance.gather(1, chosen)).to(dtype)
-    # With fewer rows than features, the optimum lies in the span of the rows.
-    span = torch.linalg.qr(rows.mT).Q if count < width else None
-    if span is not None:
-        rows = batched_product(rows, span)
-    spread, axes = torch.linalg.eigh(_within_class_covariance(rows, row_labels, weights, classes))
-    sample = RowSample(batched_product(rows, axes), weights[:, None], spread.clamp_min(0)[:, None])
-    return (axes if span is None else span @ axes), sample
-
-
-def _within_class_covariance(rows: Tensor, labels: Tensor, weights: Tensor, classes: int) -> Tensor:
-    membership = rows.new_zeros(len(rows), classes, rows.shape[1]).scatter_(1, labels[:, None], weights[:, None])
-    sums = batched_product(membership, rows)
-    means = sums / membership.sum(2, keepdim=True).clamp_min(torch.finfo(rows.dtype).tiny)
-    return batched_product((rows * weights[..., None]).mT.contiguous(), rows) - means.mT @ sums
+        weights = (running[:, -1:] / (size * count) / importance.gather(1, chosen)).to(rows.dtype)
+    membership = rows.new_zeros(cells, classes, size).scatter_(1, row_labels[:, None], weights[:, None])
+    shares = membership.sum(2, keepdim=True)
+    means = batched_product(membership, rows) / shares.clamp_min(torch.finfo(rows.dtype).tiny)
+    own_means = means.flatten(0, 1)[row_labels + classes * torch.arange(cells, device=device)[:, None]]
+    deviations = torch.sub(rows, own_means, out=own_means).mul_(weights.sqrt()[..., None])
+    basis = basis_for(rows, deviations)
+    rows, weights = basis.coordinates(rows), weights[:, None]
+    squares = torch.square(rows, out=deviations[..., : rows.shape[2]])
+    spread = weights @ squares - shares.mT @ basis.coordinates(means).square()
+    return basis, RowSample(rows, weights, spread.clamp_min(0))

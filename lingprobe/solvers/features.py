@@ -37,7 +37,8 @@ class Features:
     @property
     def dtype(self) -> torch.dtype:
         """What to compute in: 16-bit activations overflow when squared."""
-        return torch.promote_types(self.values.dtype, torch.float32)
+        needs_fp64 = self.values.itemsize > (4 if self.values.is_floating_point() else 2)
+        return torch.float64 if needs_fp64 else torch.float32
 
     def take(self, rows: Tensor | slice) -> "Features":
         return Features(self.values, self.rows[rows])

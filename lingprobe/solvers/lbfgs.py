@@ -11,10 +11,10 @@ from torch import Tensor
 
 from lingprobe.solvers.per_cell import PerCell
 
-_MEMORY = 10
+_MEMORY = 6
 _REFRESH_EVERY = 32
 # Curvature changes fastest just after a cold start.
-_COLD_REFRESHES, _WARM_REFRESHES = (1, 2, 4, 8, 16), (8, 16)
+_COLD_REFRESHES, _WARM_REFRESHES = (1, 2, 4, 8, 16), (2, 8, 16)
 _SUFFICIENT_DECREASE = 1e-4
 _LOSS_NOISE = 1e-6
 
@@ -35,11 +35,12 @@ class Solution(PerCell):
     point: Tensor  # [cells, parameters]
     iterations: Tensor
     converged: Tensor
+    value: Tensor  # of the objective
 
     @classmethod
     def starting_at(cls, point: Tensor) -> "Solution":
         iterations = point.new_zeros(len(point), dtype=torch.long)
-        return cls(point, iterations, iterations.bool())
+        return cls(point, iterations, iterations.bool(), iterations.double())
 
 
 @dataclass
@@ -94,7 +95,7 @@ def minimize(problem: Problem, start: Solution, tolerance: float, max_iter: int)
 
     `start.iterations` are those already spent on nearby problems. They count toward neither the limit nor the result.
     """
-    result = Solution(start.point.clone(), start.iterations.clone(), torch.zeros_like(start.converged))
+    result = Solution.starting_at(start.point.clone())
     value, gradient = problem.evaluate(start.point)
     cells, ones = torch.arange(len(value), device=value.device), torch.ones_like(gradient[:, :1])
     state = _State(cells, start.point, value, gradient, ones, start.iterations, _History.empty(gradient))
@@ -108,7 +109,7 @@ def minimize(problem: Problem, start: Solution, tolerance: float, max_iter: int)
         finished = converged | (iteration >= max_iter)
         if finished.any():
             result.point[state.cells], result.iterations[state.cells] = state.point, iteration
-            result.converged[state.cells] = converged
+            result.converged[state.cells], result.value[state.cells] = converged, state.value
             if not len(rest := (~finished).nonzero()[:, 0]):
                 return result
             problem, preconditioner = problem.select(rest), preconditioner.select(rest)

@@ -31,6 +31,6 @@ class CellRecord(PerCell):
     def to(self, device: torch.device) -> Self:
         return type(self)(**{name: value.to(device) for name, value in vars(self).items()})
 
-    def overwrite(self, cell: int, alone: Self) -> None:
+    def overwrite(self, cells: slice, others: Self) -> None:
         for name, value in vars(self).items():
-            value[cell] = vars(alone)[name][0]
+            value[cells] = vars(others)[name]

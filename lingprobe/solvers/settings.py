@@ -1,7 +1,6 @@
 """What every solver is told, checked once."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -18,7 +17,6 @@ class Settings:
     backend: str = "auto"
     seed: int = 0
     max_iter: int = defaults.MAX_ITER
-    advance: Callable[[int], None] = lambda cells: None  # told how many more cells are done
     validate: bool = False  # score each cell on held-out training rows, even where l2 is not chosen on them
 
     def __post_init__(self) -> None:

@@ -1,5 +1,9 @@
 """Multinomial logistic probes for every cell."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+
 import torch
 from torch import Tensor
 
@@ -12,12 +16,14 @@ from lingprobe.solvers.lbfgs import Solution, minimize
 from lingprobe.solvers.settings import Settings
 from lingprobe.solvers.softmax_penalty import choose_penalty, fit_loosely, held_out_accuracy
 from lingprobe.solvers.softmax_problem import LabelledRows, SoftmaxProblem
+from lingprobe_kernels import Operations
+from lingprobe_kernels.design.reference import Design
 from lingprobe_kernels.matmul import full_precision
-from lingprobe_kernels.memory import allocate
 
 TOLERANCE = 1e-4
-# Under a weaker penalty the weights can grow until the rounding of fp16 features matters.
-_LEAST_L2_FOR_FP16 = 1e-5
+# Under a weaker penalty the weights can grow until 16-bit features stall the optimiser.
+_LEAST_L2_FOR_16_BITS = 1e-5
+_MOST_ROUNDING_GAP = TOLERANCE / 5
 
 
 def fit_softmax(
@@ -32,54 +38,75 @@ def fit_softmax(
 
     `penalties`, one for each cell, take the place of `settings.l2`.
     """
-    device, count, width = labels.device, len(labels), features.width
-    ops = operations_for(settings.backend, device)
-    penalties = settings.fixed_penalties(features.cells, device) if penalties is None else penalties
-    dtype, fitted_rows = ops.feature_dtype, count
+    ops = operations_for(settings.backend, labels.device)
+    penalties = settings.fixed_penalties(features.cells, labels.device) if penalties is None else penalties
+    fitted_rows = len(labels)
     if penalties is None or settings.validate:
         kept, held = hold_out(groups, VALIDATION_SHARE, settings.seed)
         order, fitted_rows = torch.cat([kept, held]), len(kept)
         features, labels = features.take(order), labels[order]
-    if penalties is not None and penalties.min() < _LEAST_L2_FOR_FP16:
-        dtype = torch.promote_types(dtype, torch.float32)
-    size = features.group_size(_bytes_per_cell(count, width, classes, dtype))
-    buffer = allocate((size, count, width), dtype, device)
-    parts = []
-    with full_precision(device):
+    job = _Job(ops, labels, classes, fitted_rows, settings.max_iter)
+    exact = torch.promote_types(ops.feature_dtype, torch.float32)
+    too_weak = penalties is not None and penalties.min() < _LEAST_L2_FOR_16_BITS
+    with full_precision(labels.device):
+        grid, rounding_gaps = job.fit(features, penalties, exact if too_weak else ops.feature_dtype)
+        if len(doubtful := (rounding_gaps > _MOST_ROUNDING_GAP).nonzero()[:, 0]):
+            again = replace(job, fitted_rows=len(labels))
+            for cells in _runs(doubtful.tolist()):
+                refitted = again.fit(features.select(cells), grid.l2[cells], exact)[0]
+                grid.overwrite(cells, replace(refitted, validation=grid.validation[cells].clone()))
+    return grid
+
+
+@dataclass(frozen=True)
+class _Job:
+    ops: Operations
+    labels: Tensor
+    classes: int
+    fitted_rows: int  # those that follow are held out, until the final fit
+    max_iter: int
+
+    def fit(self, features: Features, penalties: Tensor | None, dtype: torch.dtype) -> tuple[ProbeGrid, Tensor]:
+        """With features rounded to `dtype`. Also returns the most that this can have cost each objective."""
+        count, width = len(self.labels), features.width
+        size = features.group_size(_bytes_per_cell(count, width, self.classes, dtype))
+        buffer, parts, objectives = Design.empty(size, count, width, dtype, self.labels.device), [], []
         for number, group in enumerate(features.groups(size)):
-            design, centre = buffer[: group.cells], group.centre()
-            scale = _standardise(group, centre, design)
-            problem = SoftmaxProblem.of(ops, LabelledRows(design, labels, classes))
-            if penalties is None:
-                l2, start = choose_penalty(problem, fitted_rows, settings.max_iter)
-            else:
-                l2, start = penalties[number * size :][:size], Solution.starting_at(problem.prior())
-                if settings.validate:
-                    start = fit_loosely(problem.on_rows(slice(fitted_rows)), l2, start, settings.max_iter)
-            validation = held_out_accuracy(problem.data.part(slice(fitted_rows, None)), problem.weights(start.point))
-            solution = minimize(problem.penalised(l2), start, TOLERANCE, settings.max_iter)
-            weights = problem.weights(solution.point).to(centre.dtype)
-            slopes, offsets = weights[..., :-1] * scale[:, None], weights[..., -1]
-            parts.append(ProbeGrid(centre, slopes, offsets, l2, solution.iterations, solution.converged, validation))
-            settings.advance(group.cells)
-    return ProbeGrid.join(parts)
+            own = None if penalties is None else penalties[number * size :][:size]
+            part, objective = self._fit_group(group, buffer[: group.cells], own)
+            parts.append(part)
+            objectives.append(objective)
+        grid = ProbeGrid.join(parts)
+        # Rounding adds noise to the gradient, in step with the squared residuals, which the loss and 1 both exceed.
+        noise = torch.cat(objectives).clamp_max(1) * width * buffer.rounding**2 / count
+        return grid, noise / (2 * grid.l2)
+
+    def _fit_group(self, group: Features, design: Design, l2: Tensor | None) -> tuple[ProbeGrid, Tensor]:
+        ops, max_iter, centre = self.ops, self.max_iter, group.centre()
+        scale = group.inverse_deviation(ops.variances(group.values, group.rows, centre)).to(centre.dtype)
+        ops.standardise(group.values, group.rows, centre, scale, design)
+        problem = SoftmaxProblem.of(ops, LabelledRows(design, self.labels, self.classes))
+        if l2 is None:
+            l2, start = choose_penalty(problem, self.fitted_rows, max_iter)
+        else:
+            start = Solution.starting_at(problem.prior())
+            if self.fitted_rows < len(self.labels):
+                start = fit_loosely(problem.on_rows(slice(self.fitted_rows)), l2, start, max_iter)
+        validation = held_out_accuracy(problem.on_rows(slice(self.fitted_rows, None)), start.point)
+        found = minimize(problem.penalised(l2), start, TOLERANCE, max_iter)
+        weights = problem.weights(found.point).to(centre.dtype)
+        slopes, offsets = weights[..., :-1] * scale[:, None], weights[..., -1]
+        return ProbeGrid(centre, slopes, offsets, l2, found.iterations, found.converged, validation), found.value
 
 
-def _standardise(features: Features, centre: Tensor, design: Tensor) -> Tensor:
-    """Fill `design`, [cells, rows, width], and return what each feature was multiplied by."""
-    sums, squares = torch.zeros(2, *centre.shape, dtype=torch.float64, device=centre.device)
-    for _, piece in features.centred(centre):
-        sums += piece.sum(0)
-        squares += piece.mul_(piece).sum(0)
-    count = len(features.rows)
-    scale = features.inverse_deviation(squares / count - (sums / count).square()).to(centre.dtype)
-    for rows, piece in features.centred(centre):
-        torch.mul(piece, scale, out=design[:, rows].transpose(0, 1))
-    return scale
+def _runs(numbers: list[int]) -> Iterator[slice]:
+    """Of consecutive ones."""
+    for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in pairs]
+        yield slice(run[0], run[-1] + 1)
 
 
 def _bytes_per_cell(rows: int, width: int, classes: int, dtype: torch.dtype) -> int:
-    rank = min(rows, width)
-    sample = sample_size(rows, width, classes) * (3 * rank + classes)
-    solver = 3 * width * rank + 60 * classes * rank
+    sample = sample_size(rows, width, classes) * (3 * width + classes)
+    solver = (3 * min(rows, width, 1024) + 40 * classes) * width
     return rows * width * dtype.itemsize + (sample + solver) * max(dtype.itemsize, 4)

@@ -1,14 +1,10 @@
 """`l2="auto"` for softmax probes: each cell walks along the path, a decade at a time, while that pays."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from lingprobe.solvers.lbfgs import Solution, minimize
-from lingprobe.solvers.softmax_problem import LabelledRows, SoftmaxProblem
-from lingprobe_kernels.matmul import batched_product
-from lingprobe_kernels.memory import piece_size
+from lingprobe.solvers.softmax_problem import SoftmaxProblem
 
 _PATH = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 _FIRST = _PATH.index(1e-2)
@@ -20,8 +16,6 @@ _LOG_LOSS_WEIGHT = 2.0
 
 def choose_penalty(problem: SoftmaxProblem, fitted_rows: int, max_iter: int) -> tuple[Tensor, Solution]:
     """Each cell's penalty, and a start for the final fit. Rows from `fitted_rows` on are held out."""
-    held_out = problem.data.part(slice(fitted_rows, None))
-    problem = problem.on_rows(slice(fitted_rows))
     cells = problem.cells
     path = torch.tensor(_PATH, dtype=torch.float64, device=cells.device)
     # A spare column at each end, so that every place on the path has two neighbours.
@@ -31,8 +25,9 @@ def choose_penalty(problem: SoftmaxProblem, fitted_rows: int, max_iter: int) -> 
     def visit(walkers: Tensor, place: int) -> Tensor:
         """Fit these cells at one place on the path; return how much each beat its best score by."""
         trial = problem if len(walkers) == len(cells) else problem.select(walkers)
-        solution = fit_loosely(trial, path[place].expand(len(walkers)), best.select(walkers), max_iter)
-        score = held_out_score(held_out, trial.weights(solution.point), walkers)
+        fitted = trial.on_rows(slice(fitted_rows))
+        solution = fit_loosely(fitted, path[place].expand(len(walkers)), best.select(walkers), max_iter)
+        score = held_out_score(trial.on_rows(slice(fitted_rows, None)).margins(solution.point))
         gain = score - scores[walkers].amax(1)
         scores[walkers, place + 1] = score
         best.point[walkers[gain > 0]] = solution.point[gain > 0]
@@ -47,7 +42,7 @@ def choose_penalty(problem: SoftmaxProblem, fitted_rows: int, max_iter: int) -> 
     visit(cells, _FIRST)
     walk(cells, range(_FIRST - 1, -1, -1), _GAIN_WORTH_A_STEP)
     # Stronger penalties are cheap to try, and may lie beyond a plateau: go on until a loss stands out from the noise.
-    noise = 0.25 / len(held_out.labels) ** 0.5
+    noise = 0.25 / (len(problem.data.labels) - fitted_rows) ** 0.5
     walk(cells[scores[:, _FIRST + 1] > scores.amax(1) - noise], range(_FIRST + 1, len(path)), -noise)
     return _peak(scores, path), best
 
@@ -65,36 +60,21 @@ def _peak(scores: Tensor, path: Tensor) -> Tensor:
     return path[column[:, 0] - 1] * 10 ** ((decades * 4).round() / 4)
 
 
-def held_out_score(data: LabelledRows, weights: Tensor, cells: Tensor) -> Tensor:
+def held_out_score(margins: Tensor) -> Tensor:
     """Accuracy, with near misses and narrow wins counted in part, which makes it far less noisy.
 
     Log-loss alone prefers penalties that cost accuracy. It counts in proportion to accuracy's sampling
     error, and so decides where accuracy is flat or the rows are few.
     """
-    scores = []
-    for margins in _margins(data, weights, cells):
-        log_likelihood = torch.nn.functional.logsigmoid(margins).clamp_min(-10)
-        # A strong penalty shrinks every margin, which alone must not count against it.
-        typical = margins.abs().mean(1, keepdim=True).clamp(1e-12, 1)
-        near_accuracy = (margins * (_MARGIN_SHARPNESS / typical)).sigmoid()
-        scores.append((near_accuracy + _LOG_LOSS_WEIGHT / len(data.labels) ** 0.5 * log_likelihood).mean(1))
-    return torch.cat(scores).double()
+    log_likelihood = torch.nn.functional.logsigmoid(margins).clamp_min(-10)
+    # A strong penalty shrinks every margin, which alone must not count against it.
+    typical = margins.abs().mean(1, keepdim=True).clamp(1e-12, 1)
+    near_accuracy = (margins * (_MARGIN_SHARPNESS / typical)).sigmoid()
+    return (near_accuracy + _LOG_LOSS_WEIGHT / margins.shape[1] ** 0.5 * log_likelihood).mean(1).double()
 
 
-def held_out_accuracy(data: LabelledRows, weights: Tensor) -> Tensor:
+def held_out_accuracy(held_out: SoftmaxProblem, point: Tensor) -> Tensor:
     """Of every cell; NaN where there are no rows."""
-    if not len(data.labels):
-        return weights.new_full((len(weights),), torch.nan, dtype=torch.float64)
-    cells = torch.arange(len(weights), device=weights.device)
-    return torch.cat([(margins > 0).double().mean(1) for margins in _margins(data, weights, cells)])
-
-
-def _margins(data: LabelledRows, weights: Tensor, cells: Tensor) -> Iterator[Tensor]:
-    """By how much the true class leads the best other one: [a few cells, rows] at a time."""
-    _, rows, width = data.design.shape
-    step = max(piece_size(cells.device) // (rows * max(width, data.classes)), 1)
-    for group, own in zip(cells.split(step), weights.split(step), strict=True):
-        inputs = data.design[group] if step > 1 else data.design[int(group)][None]
-        logits = batched_product(own[..., :-1].contiguous(), inputs.to(own.dtype).mT).add_(own[..., -1:])
-        truth = data.labels.expand(len(group), 1, -1)
-        yield logits.gather(1, truth)[:, 0] - logits.scatter_(1, truth, -torch.inf).amax(1)
+    if not len(held_out.data.labels):
+        return point.new_full((len(point),), torch.nan, dtype=torch.float64)
+    return (held_out.margins(point) > 0).double().mean(1)

@@ -1,21 +1,23 @@
 """The penalised cross-entropy of a group of cells, as the optimiser sees it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from lingprobe.solvers.basis import Basis
 from lingprobe.solvers.curvature import ClassDiagonal, RowSample, sample_rows
 from lingprobe.solvers.per_cell import PerCell
 from lingprobe_kernels import Operations
-from lingprobe_kernels.matmul import batched_product
+from lingprobe_kernels.design.reference import Design
 
 _DAMPING = 0.1
 
 
 @dataclass(frozen=True)
 class LabelledRows:
-    design: Tensor  # [cells, rows, width], standardised
+    design: Design
     labels: Tensor
     classes: int
 
@@ -31,15 +33,14 @@ class SoftmaxProblem(PerCell):
     data: LabelledRows
     cells: Tensor  # of the design
     l2: Tensor
-    basis: Tensor  # [cells, width, rank]
+    basis: Basis
     sample: RowSample
 
     @classmethod
     def of(cls, operations: Operations, data: LabelledRows) -> "SoftmaxProblem":
-        dtype = torch.promote_types(data.design.dtype, torch.float32)
-        basis, sample = sample_rows(data.design, data.labels, data.classes, dtype)
-        cells = torch.arange(len(basis), device=basis.device)
-        return cls(operations, data, cells, basis.new_zeros(len(basis)), basis, sample)
+        basis, sample = sample_rows(data.design, data.labels, data.classes)
+        cells = torch.arange(len(sample.rows), device=data.labels.device)
+        return cls(operations, data, cells, sample.rows.new_zeros(len(cells)), basis, sample)
 
     def penalised(self, l2: Tensor) -> "SoftmaxProblem":
         return replace(self, l2=l2.to(self.l2.dtype))
@@ -49,30 +50,33 @@ class SoftmaxProblem(PerCell):
 
     def prior(self) -> Tensor:
         """The point that ignores the features."""
-        point = self.basis.new_zeros(len(self.cells), self.data.classes, self.basis.shape[2] + 1)
+        point = self.l2.new_zeros(len(self.cells), self.data.classes, self.sample.rows.shape[2] + 1)
         log_sizes = self.data.labels.bincount(minlength=self.data.classes).clamp_min(0.01).log()
         point[..., -1] = log_sizes - log_sizes.mean()
         return point.flatten(1)
 
     def weights(self, point: Tensor) -> Tensor:
         """[cells, classes, width + 1], for the standardised features."""
-        return _turn(self._by_class(point), self.basis.mT)
+        return _turn(self._by_class(point), self.basis.vectors)
 
     def evaluate(self, point: Tensor) -> tuple[Tensor, Tensor]:
         data = self.data
         loss, gradient = self.operations.softmax_xent(data.design, data.labels, self.weights(point), self.cells)
-        slopes, gradient = self._by_class(point)[..., :-1], _turn(gradient, self.basis)
+        slopes, gradient = self._by_class(point)[..., :-1], _turn(gradient, self.basis.coordinates)
         gradient[..., :-1].addcmul_(slopes, self.l2[:, None, None])
         return loss + self.l2 / 2 * slopes.square().sum((1, 2)), gradient.flatten(1)
 
+    def margins(self, point: Tensor) -> Tensor:
+        return self.operations.margins(self.data.design, self.data.labels, self.weights(point), self.cells)
+
     def preconditioner(self, point: Tensor, gradient: Tensor) -> ClassDiagonal:
         # Far from the optimum a full Newton step saturates the softmax, which takes dozens of steps to undo.
-        damping = _DAMPING * self.basis.shape[2] ** 0.5 * self._by_class(gradient).norm(dim=2, keepdim=True)
+        damping = _DAMPING * self.sample.rows.shape[2] ** 0.5 * self._by_class(gradient).norm(dim=2, keepdim=True)
         return self.sample.preconditioner(self.cells, self._by_class(point), self.l2[:, None, None] + damping)
 
     def _by_class(self, point: Tensor) -> Tensor:
         return point.unflatten(1, (self.data.classes, -1))
 
 
-def _turn(weights: Tensor, basis: Tensor) -> Tensor:
-    return torch.cat([batched_product(weights[..., :-1], basis), weights[..., -1:]], dim=2)
+def _turn(weights: Tensor, turn: Callable[[Tensor], Tensor]) -> Tensor:
+    return torch.cat([turn(weights[..., :-1]), weights[..., -1:]], dim=2)

@@ -116,7 +116,6 @@ def fit_maps(
             data = list(zip(design.split(sizes, dim=1), everything, strict=True))
             fitted = (_descend(goal, data[: len(stacks)], data[len(stacks) :], settings) for goal in objectives)
             parts.append([Maps(maps.weights.to(whitening) @ whitening.mT, maps.converged) for maps in fitted])
-            settings.advance(group.cells)
     return [Maps.join(column) for column in zip(*parts, strict=True)]
 
 

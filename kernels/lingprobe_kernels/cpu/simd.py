@@ -17,15 +17,16 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
-FLOAT = 4
+FLOAT, SHORT = 4, 2
 _FEATURES = numba.config.CPU_FEATURES or get_host_cpu_features()
 HAS_BF16_PRODUCTS = "+avx512bf16" in _FEATURES
+_HAS_INT16_PRODUCTS = "+avx512vnni" in _FEATURES
 # Four vectors of sums must fit the register file, with room for the operands.
 LANES = 64 if "+avx512f" in _FEATURES else 16
 VECTOR = LANES * FLOAT  # bytes
 SQUARE = 16 if LANES == 64 else 8  # side of the block that `transpose` turns at once
 
-_F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _VECTOR, _INT_VECTOR = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
 ZEROS = ir.Constant(_VECTOR, None)
 
@@ -80,11 +81,11 @@ def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
 
 
 def _read(builder: Any, address: Any, kind: Any) -> Any:
-    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=FLOAT)
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=SHORT)
 
 
 def _write(builder: Any, address: Any, value: Any) -> None:
-    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=FLOAT)
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=SHORT)
 
 
 def _shuffle(builder: Any, left: Any, right: Any, picks: list[int]) -> Any:
@@ -131,6 +132,17 @@ def emit_prefetch(builder: Any, address: Any) -> None:
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
 
 
+@_instruction(types.void(types.int64))
+def prefetch_vector(builder: Any, address: Any) -> None:
+    for line in range(0, VECTOR, 64):
+        emit_prefetch(builder, builder.add(address, _I64(line)))
+
+
+@_instruction(types.void(types.float32[::1]))
+def keep(builder: Any, array: Any) -> None:
+    """Numba frees an array after its last mention, even if its address is still in use. This is a mention."""
+
+
 @_instruction(_vector(_vector, _vector, _vector))
 def multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return _call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, left, right, addend)
@@ -141,17 +153,74 @@ def maximum(builder: Any, left: Any, right: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
 
 
+@_instruction(_vector(_vector))
+def absolute(builder: Any, value: Any) -> Any:
+    return _call(builder, f"llvm.fabs.v{LANES}f32", _VECTOR, value)
+
+
+@_instruction(types.float32(_vector))
+def lane_sum(builder: Any, value: Any) -> Any:
+    while (half := value.type.count // 2) > 0:
+        value = builder.fadd(*(_shuffle(builder, value, value, [*range(first, first + half)]) for first in (0, half)))
+    return builder.extract_element(value, _I32(0))
+
+
+@_instruction(types.void(types.int64, types.float32))
+def store_one(builder: Any, address: Any, value: Any) -> None:
+    _write(builder, address, value)
+
+
+@_instruction(_vector(types.int64, _vector))
+def store_int16(builder: Any, address: Any, value: Any) -> Any:
+    """Store the nearest whole numbers, which must fit, and return them."""
+    rounder = ir.Constant(_VECTOR, [1.5 * 2**23] * LANES)  # adding it leaves the whole number in the lowest bits
+    shifted = builder.fadd(value, rounder)
+    _write(builder, address, builder.trunc(builder.bitcast(shifted, _INT_VECTOR), ir.VectorType(_I16, LANES)))
+    return builder.fsub(shifted, rounder)
+
+
+@_instruction(_vector(types.int64, types.int64))
+def load_interleaved(builder: Any, first: Any, second: Any) -> Any:
+    """`LANES` int16 from each address, as a pair in each lane."""
+    rows = (_read(builder, address, ir.VectorType(_I16, LANES)) for address in (first, second))
+    picks = [lane // 2 + LANES * (lane % 2) for lane in range(2 * LANES)]
+    return builder.bitcast(_shuffle(builder, next(rows), next(rows), picks), _VECTOR)
+
+
 def emit_bf16_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     """Each lane of `left` and `right` holds two bf16 numbers. Both products are added to that lane of `addend`."""
     if not HAS_BF16_PRODUCTS:
         for pair in zip(_bf16_halves(builder, left), _bf16_halves(builder, right), strict=True):
             addend = multiply_add.emit(builder, *pair, addend)
         return addend
+    return _by_register(
+        builder, "llvm.x86.avx512bf16.dpbf16ps.512", ir.VectorType(_Bf16Type(), 32), left, right, addend
+    )
+
+
+def emit_int16_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    """The same for pairs of int16, with int32 sums in the bits of `addend` and of the result."""
+    sums = builder.bitcast(addend, _INT_VECTOR)
+    if _HAS_INT16_PRODUCTS:
+        sums = _by_register(builder, "llvm.x86.avx512.vpdpwssd.512", ir.VectorType(_I32, 16), left, right, sums)
+    else:  # in the form that LLVM turns into pmaddwd
+        shorts = (builder.bitcast(factor, ir.VectorType(_I16, 2 * LANES)) for factor in (left, right))
+        products = builder.mul(*(builder.sext(factor, ir.VectorType(_I32, 2 * LANES)) for factor in shorts))
+        even, odd = (_shuffle(builder, products, products, [*range(first, 2 * LANES, 2)]) for first in (0, 1))
+        sums = builder.add(builder.add(even, odd), sums)
+    return builder.bitcast(sums, _VECTOR)
+
+
+def emit_int32_to_float(builder: Any, sums: Any) -> Any:
+    return builder.sitofp(builder.bitcast(sums, _INT_VECTOR), _VECTOR)
+
+
+def _by_register(builder: Any, name: str, factor_type: Any, left: Any, right: Any, addend: Any) -> Any:
+    """Apply an AVX-512 multiply-add, which takes one register at a time."""
     parts = []
-    for first in range(0, LANES, 16):  # the instruction takes one register at a time
+    for first in range(0, LANES, 16):
         sums, *factors = (_shuffle(builder, v, v, [*range(first, first + 16)]) for v in (addend, left, right))
-        pairs = (builder.bitcast(factor, ir.VectorType(_Bf16Type(), 32)) for factor in factors)
-        parts.append(_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *pairs))
+        parts.append(_call(builder, name, sums.type, sums, *(builder.bitcast(f, factor_type) for f in factors)))
     halves = (_shuffle(builder, parts[first], parts[first + 1], [*range(32)]) for first in (0, 2))
     return _shuffle(builder, next(halves), next(halves), [*range(LANES)])
 
@@ -170,11 +239,10 @@ def _low_bits_to_exponent(builder: Any, value: Any) -> Any:
     return builder.bitcast(bits, _VECTOR)
 
 
-@_instruction(types.void(types.int64, types.int64))
-def _transpose_square(builder: Any, source: Any, target: Any) -> None:
-    """Transpose `SQUARE` × `SQUARE` floats between two tiles whose rows are `LANES` apart."""
-    steps = [_I64(row * VECTOR) for row in range(SQUARE)]
-    rows = [_read(builder, builder.add(source, step), ir.VectorType(_F32, SQUARE)) for step in steps]
+@_instruction(types.void(types.int64, types.int64, types.int64))
+def _transpose_square(builder: Any, source: Any, stride: Any, target: Any) -> None:
+    starts = (builder.add(source, builder.mul(stride, _I64(row))) for row in range(SQUARE))
+    rows = [_read(builder, start, ir.VectorType(_F32, SQUARE)) for start in starts]
     half = SQUARE // 2
     low = [lane // 2 + SQUARE * (lane % 2) for lane in range(SQUARE)]
     # log2(SQUARE) perfect shuffles make a transposition.
@@ -184,8 +252,8 @@ def _transpose_square(builder: Any, source: Any, target: Any) -> None:
             for row in range(half)
             for start in (0, half)
         ]
-    for step, row in zip(steps, rows, strict=True):
-        _write(builder, builder.add(target, step), row)
+    for number, row in enumerate(rows):
+        _write(builder, builder.add(target, _I64(number * VECTOR)), row)
 
 
 def _define_operator(python_operator: Any, opcode: str) -> None:
@@ -211,11 +279,11 @@ def load_up_to(start: int, count: int) -> Any:
 
 
 @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
-def transpose(tile: int, turned: int, rows: int, columns: int) -> None:
-    """Between two tiles of `LANES` × `LANES` floats, in whole squares."""
+def transpose(source: int, turned: int, rows: int, columns: int, stride: int = VECTOR) -> None:
+    """Into a tile of `LANES` × `LANES` floats, in whole squares."""
     for row in range(0, rows, SQUARE):
         for column in range(0, columns, SQUARE):
-            _transpose_square(tile + row * VECTOR + column * FLOAT, turned + column * VECTOR + row * FLOAT)
+            _transpose_square(source + row * stride + column * FLOAT, stride, turned + column * VECTOR + row * FLOAT)
 
 
 @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)

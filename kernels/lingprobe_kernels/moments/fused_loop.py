@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lingprobe_kernels.cpu import simd
+from lingprobe_kernels.cpu.rows import row_addresses, simd_readable
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, VECTOR, load_up_to, store
 from lingprobe_kernels.cpu.threads import inner, launch
 from lingprobe_kernels.cpu.tile_product import multiply
@@ -22,19 +23,17 @@ _TILE = LANES * VECTOR  # bytes
 
 def moments(features: Tensor, rows: Tensor, centre: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     (cells, width), count = centre.shape, targets.shape[1]
-    in_fp32 = features.dtype == centre.dtype == torch.float32
-    if not in_fp32 or features.stride(2) != 1 or max(width, count) > _COLUMNS_AT_ONCE:
+    if not simd_readable(features, centre) or max(width, count) > _COLUMNS_AT_ONCE:
         return tuned.moments(features, rows, centre, targets)
-    if features.shape[1:] != centre.shape or len(targets) != len(rows):
-        raise ValueError("the centre or the targets do not fit the features")
+    if len(targets) != len(rows):
+        raise ValueError("the targets do not fit the rows")
     tiled, threads = -(-width // LANES) * LANES, torch.get_num_threads()
     together = min(_COLUMNS_AT_ONCE // tiled, cells)
     shares = max(min(threads // math.gcd(threads, -(-cells // together)), len(rows) // _ROWS_PER_SUM), 1)
     # Rows 0 to width of each cell's sums are the Gram matrix's lower tiles, and the rest are the targets'.
     sums = numpy.zeros((shares, cells, width + count, tiled))
-    addresses = features.data_ptr() + torch.arange(len(features))[rows] * features.stride(0) * FLOAT
-    arrays = (tensor.contiguous().numpy() for tensor in (addresses, centre, targets.T))
-    launch(_run, *arrays, features.stride(1) * FLOAT, together, sums)
+    arrays = (tensor.contiguous().numpy() for tensor in (centre, targets.T))
+    launch(_run, row_addresses(features, rows), *arrays, features.stride(1) * FLOAT, together, sums)
     total = torch.from_numpy(sums.sum(0) if shares > 1 else sums[0])[..., :width]
     lower = total[:, :width]
     return lower.tril().add_(lower.tril(-1).mT), total[:, width:].mT

@@ -1,6 +1,11 @@
+"""Piece by piece, so that the second product finds its rows in cache; classes on the slow axis."""
+
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
+from lingprobe_kernels.design.reference import Design
 from lingprobe_kernels.matmul import batched_product
 from lingprobe_kernels.memory import piece_size
 
@@ -8,23 +13,37 @@ from lingprobe_kernels.memory import piece_size
 _LOWEST_LOG_ODDS = -60.0
 
 
-def softmax_xent(features: Tensor, labels: Tensor, weights: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
-    """Piece by piece, so that the second product finds its rows in cache; classes on the slow axis."""
-    _, rows, width = features.shape
-    fitting_rows = max(3 * piece_size(features.device) // (width + weights.shape[1]), 1)
-    cell_step = max(fitting_rows // rows, 1)
+def softmax_xent(design: Design, labels: Tensor, weights: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
     loss, gradient = weights.new_zeros(len(cells), dtype=torch.float64), torch.zeros_like(weights)
+    for group, rows, piece, logits in _logits(design, weights, cells):
+        index = labels[rows].expand(len(piece), 1, -1)
+        true_logits = logits.sub_(logits.amax(1, keepdim=True)).gather(1, index)
+        totals = logits.clamp_min_(_LOWEST_LOG_ODDS).exp_().sum(1, keepdim=True)
+        residuals = logits.div_(totals).scatter_add_(1, index, logits.new_tensor(-1).expand_as(index))
+        loss[group] += (totals.log_() - true_logits).sum((1, 2), dtype=torch.float64)
+        gradient[group, :, :-1] += batched_product(residuals, piece)
+        gradient[group, :, -1] += residuals.sum(2)
+    return loss / len(labels), gradient / len(labels)
+
+
+def margins(design: Design, labels: Tensor, weights: Tensor, cells: Tensor) -> Tensor:
+    leads = weights.new_empty(len(cells), len(labels))
+    for group, rows, piece, logits in _logits(design, weights, cells):
+        index = labels[rows].expand(len(piece), 1, -1)
+        leads[group, rows] = logits.gather(1, index)[:, 0] - logits.scatter_(1, index, -torch.inf).amax(1)
+    return leads
+
+
+def _logits(design: Design, weights: Tensor, cells: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+    """(which of `cells`, which rows, their features, their logits as [cells, classes, rows])"""
+    _, count, width = design.values.shape
+    row_step = max(3 * piece_size(cells.device) // (width + weights.shape[1]), 1)
+    cell_step = max(row_step // count, 1)
     for first in range(0, len(cells), cell_step):
         group = slice(first, first + cell_step)
-        inputs = features[cells[group]] if cell_step > 1 else features[int(cells[first])][None]
+        inputs = design[cells[group]] if cell_step > 1 else design[int(cells[first]) :][:1]
         slopes, intercepts = weights[group, :, :-1].contiguous(), weights[group, :, -1:]
-        for piece, truth in zip(inputs.split(fitting_rows, 1), labels.split(fitting_rows), strict=True):
-            index = truth.expand(len(piece), 1, -1)
-            logits = batched_product(slopes, piece.mT).add_(intercepts)
-            true_logits = logits.sub_(logits.amax(1, keepdim=True)).gather(1, index)
-            totals = logits.clamp_min_(_LOWEST_LOG_ODDS).exp_().sum(1, keepdim=True)
-            residuals = logits.div_(totals).scatter_add_(1, index, logits.new_tensor(-1).expand_as(index))
-            loss[group] += (totals.log_() - true_logits).sum((1, 2), dtype=torch.float64)
-            gradient[group, :, :-1] += batched_product(residuals, piece)
-            gradient[group, :, -1] += residuals.sum(2)
-    return loss / rows, gradient / rows
+        for start in range(0, count, row_step):
+            rows = slice(start, start + row_step)
+            piece = inputs[:, rows].floats()
+            yield group, rows, piece, batched_product(slopes, piece.mT).add_(intercepts)

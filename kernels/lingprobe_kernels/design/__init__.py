@@ -1,0 +1,1 @@
+"""The standardised features that a softmax probe is fitted on."""

@@ -1,0 +1,75 @@
+"""Orthonormal axes for each cell's weights, along which its features are close to uncorrelated."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lingprobe.solvers.per_cell import PerCell
+from lingprobe_kernels.matmul import batched_product
+
+# Beyond these sizes, finding every eigenvector costs more than the iterations that the weaker ones save.
+_MOST_EIGENVECTORS, _MOST_SPANNING_ROWS = 256, 1024
+
+
+@dataclass(frozen=True)
+class Eigenvectors(PerCell):
+    axes: Tensor  # [cells, width, rank]
+
+    def coordinates(self, vectors: Tensor) -> Tensor:
+        return batched_product(vectors, self.axes)
+
+    def vectors(self, coordinates: Tensor) -> Tensor:
+        return batched_product(coordinates, self.axes.mT)
+
+
+@dataclass(frozen=True)
+class Reflections(PerCell):
+    """The axes I - left · rightᵀ: the leading eigenvectors, and then whatever completes them."""
+
+    left: Tensor  # [cells, width, leading]
+    right: Tensor
+
+    def coordinates(self, vectors: Tensor) -> Tensor:
+        return vectors - batched_product(batched_product(vectors, self.left), self.right.mT)
+
+    def vectors(self, coordinates: Tensor) -> Tensor:
+        return coordinates - batched_product(batched_product(coordinates, self.right), self.left.mT)
+
+
+Basis = Eigenvectors | Reflections
+
+
+def basis_for(rows: Tensor, deviations: Tensor) -> Basis:
+    """Both are [cells, n, width]. The Gram matrix of `deviations` is the covariance to take apart."""
+    _, count, width = rows.shape
+    if count < width and count <= _MOST_SPANNING_ROWS:  # so few are all the rows, whose span holds the optimum
+        return Eigenvectors(_within(deviations, rows.mT))
+    if width <= _MOST_EIGENVECTORS:
+        return Eigenvectors(_eigenvectors(deviations))
+    return _completed(_leading_eigenvectors(deviations, min(max(width // 8, 64), _MOST_EIGENVECTORS)))
+
+
+def _eigenvectors(deviations: Tensor) -> Tensor:
+    return torch.linalg.eigh(batched_product(deviations.mT.contiguous(), deviations)).eigenvectors
+
+
+def _within(deviations: Tensor, columns: Tensor) -> Tensor:
+    """The nearest thing to eigenvectors in the span of `columns`."""
+    span = torch.linalg.qr(columns).Q
+    return batched_product(span, _eigenvectors(batched_product(deviations, span)))
+
+
+def _leading_eigenvectors(deviations: Tensor, count: int) -> Tensor:
+    """By one step of subspace iteration from a few of the rows."""
+    start = torch.linalg.qr(deviations[:, :: deviations.shape[1] // count][:, :count].mT).Q
+    return _within(deviations, batched_product(batched_product(deviations, start).mT.contiguous(), deviations).mT)
+
+
+def _completed(leading: Tensor) -> Reflections:
+    """The product of the Householder reflections that take the first axes to these, in compact form."""
+    normals = torch.geqrf(leading).a.tril(-1)
+    normals.diagonal(dim1=1, dim2=2).fill_(1)
+    overlaps = (normals.mT @ normals).triu()
+    overlaps.diagonal(dim1=1, dim2=2).div_(2)
+    return Reflections(torch.linalg.solve_triangular(overlaps, normals, upper=True, left=False), normals)

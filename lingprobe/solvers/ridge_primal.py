@@ -1,0 +1,69 @@
+"""Ridge from the moments of the features, which take one pass and serve every penalty."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lingprobe.solvers.features import Features
+from lingprobe_kernels import Operations
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """Over some rows: of x·xᵀ, of x·[y, 1]ᵀ and of [y, 1], with x measured from the cells' centres."""
+
+    gram: Tensor
+    cross: Tensor
+    targets: Tensor
+
+    def __add__(self, other: "_Sums") -> "_Sums":
+        return _Sums(self.gram + other.gram, self.cross + other.cross, self.targets + other.targets)
+
+    def means(self) -> tuple[Tensor, Tensor]:
+        """Of the features, [cells, width, 1], and of the targets, [k]."""
+        return self.cross[..., -1:] / self.targets[-1], self.targets[:-1] / self.targets[-1]
+
+    def variances(self) -> Tensor:
+        return self.gram.diagonal(dim1=1, dim2=2) / self.targets[-1] - self.means()[0][..., 0].square()
+
+    def covariances(self, scale: Tensor) -> tuple[Tensor, Tensor]:
+        """Of the features, multiplied by `scale`, with each other and with the targets."""
+        (x_mean, y_mean), count, column = self.means(), float(self.targets[-1]), scale[..., None]
+        gram = torch.baddbmm(self.gram, x_mean, x_mean.mT, beta=1 / count, alpha=-1).mul_(column).mul_(column.mT)
+        return gram, (self.cross[..., :-1] / count - x_mean * y_mean) * column
+
+
+class PrimalSystem:
+    """`row_sets` is all rows, or the rows kept and the rows held out. The moments are summed in `centre`'s dtype."""
+
+    def __init__(
+        self, ops: Operations, features: Features, centre: Tensor, targets: Tensor, row_sets: tuple[Tensor, ...]
+    ) -> None:
+        def sums(rows: Tensor) -> _Sums:
+            columns = torch.nn.functional.pad(targets[rows], (0, 1), value=1.0)
+            return _Sums(*ops.moments(features.values, features.rows[rows], centre, columns), columns.double().sum(0))
+
+        self._ops, self._sums = ops, [sums(rows) for rows in row_sets]
+        self._total = sum(self._sums[1:], self._sums[0])
+        self._scale = features.inverse_deviation(self._total.variances())
+
+    def held_out_excess(self, path: Tensor) -> Tensor:
+        """Squared error less the targets' variance, for each cell and penalty. The rows' moments give it exactly."""
+        (kept, held), scale, steps = self._sums, self._scale, path.shape[1]
+        solved = self._ops.ridge_solve(*kept.covariances(scale), path)
+        weights = solved.transpose(1, 2).flatten(2)  # [cells, width, penalties · k]
+        gram, cross = held.covariances(scale)
+        scatter = (weights * (gram @ weights - 2 * cross.repeat(1, 1, steps))).sum(1)
+        (kept_x, kept_y), (held_x, held_y) = kept.means(), held.means()
+        bias = (weights * (held_x - kept_x) * scale[..., None]).sum(1) - (held_y - kept_y).repeat(steps)
+        return (scatter + bias.square()).unflatten(1, (steps, -1)).sum(2).nan_to_num(torch.inf)
+
+    def solve(self, l2: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The slopes, the offsets, and how much the system magnifies rounding, which solving for noise shows."""
+        scale = self._scale
+        gram, cross = self._total.covariances(scale)
+        noise = torch.randn(scale.shape[1], generator=torch.Generator().manual_seed(0)).to(scale) * (scale > 0)
+        solved = self._ops.ridge_solve(gram, torch.cat([cross, noise[..., None]], dim=2), l2[:, None])[:, 0]
+        slopes, (x_mean, y_mean) = (solved[..., :-1] * scale[..., None]).mT, self._total.means()
+        return slopes, y_mean - (slopes @ x_mean)[..., 0], solved[..., -1].norm(dim=1)
