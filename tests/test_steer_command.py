@@ -54,6 +54,11 @@ def test_one_sample_is_greedy_unless_asked(run):
     assert run("steer -B bag.txt --seed 1 --sample").out != run("steer -B bag.txt --seed 2 --sample").out
 
 
+def test_a_greedy_loop_comes_with_advice(run):
+    assert "add --sample" in run("steer --length 60").err
+    assert not run("steer --length 60 --sample").err
+
+
 def test_strength_is_the_default(run):
     line = "steer -B bag.txt --verbosity very_verbose"
     assert run(line).out == run(f"{line} --strength 1").out != run(f"{line} --strength 2").out

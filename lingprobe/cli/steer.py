@@ -1,6 +1,7 @@
 """`lingprobe steer`"""
 
 import argparse
+import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -13,6 +14,7 @@ from lingprobe.errors import InputError
 from lingprobe.steering.samples import Sample, opening, save_samples
 
 SUMMARY = "generate text steered toward a topic or a class (PPLM)"
+_LOOPING_BELOW = 0.5  # of distinct trigrams
 _ON_THE_PAGE = ("bag_of_words", "avoid", "discrim", "class_label", "steer_heads", "top_heads", "heads_task", "dtype")
 
 
@@ -60,6 +62,8 @@ def run(**options: Any) -> None:
     for title, sample in waiting:
         printer.start(title, opening(sample.prompt, sample.chat) + sample.text)
         printer.finish(sample)
+    if job.verbosity and not settings.sample and any(sample.distinct(3) < _LOOPING_BELOW for sample in samples):
+        print("Greedy text tends to repeat itself; add --sample for more varied text.", file=sys.stderr)
 
 
 def _save_page(samples: list[Sample], job: Generation, options: dict[str, Any]) -> None:
