@@ -65,19 +65,24 @@ def drafted(path: Path) -> Iterator[Path]:
 def staged(folder: Path) -> Iterator[Path]:
     """Yields an empty folder, whose files move to `folder` once all are written."""
     with _explained(folder):
+        is_new = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", suffix=DRAFT_SUFFIX, dir=folder) as stage:
-            yield Path(stage)
-            try:
+        try:
+            with tempfile.TemporaryDirectory(prefix=".", suffix=DRAFT_SUFFIX, dir=folder) as stage:
+                yield Path(stage)
                 _move_all(Path(stage), folder)
-            except KeyboardInterrupt:  # to stop here would leave the files of two runs side by side
-                _move_all(Path(stage), folder)
-                raise
+        finally:
+            if is_new and not any(folder.iterdir()):
+                folder.rmdir()
 
 
 def _move_all(source: Path, target: Path) -> None:
-    for file in sorted(source.iterdir()):
-        file.replace(target / file.name)
+    try:
+        for file in sorted(source.iterdir()):
+            file.replace(target / file.name)
+    except KeyboardInterrupt:  # to stop here would leave the files of two runs side by side
+        _move_all(source, target)
+        raise
 
 
 def _is_a_stream(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """A report appears whole, and replaces nothing but an earlier report."""
 
 import pathlib
+from unittest.mock import Mock
 
 import pytest
 
@@ -54,3 +55,16 @@ def test_ctrl_c_leaves_the_old_report_or_the_new(reports, tmp_path, monkeypatch,
         reports[1].save(tmp_path)
     assert sorted(contents(tmp_path)) == NAMES
     assert [content == old[name] for name, content in contents(tmp_path).items()] == [moves < 4] * 4
+
+
+def test_an_unfinished_report_leaves_no_folder(reports, tmp_path, monkeypatch):
+    monkeypatch.setattr("lingprobe.report.report.heatmap_png", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        reports[0].save(tmp_path / "new")
+    assert contents(tmp_path) == {}
+
+
+def test_a_taken_name_is_refused_before_the_model_loads(tmp_path):
+    (tmp_path / "report.html").write_text("<p>mine</p>")
+    with pytest.raises(InputError, match="is not from a report"):
+        probe("./no/such/model", out=tmp_path)

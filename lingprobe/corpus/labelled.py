@@ -42,13 +42,13 @@ def read_labelled(path: str | Path) -> list[LabelledText]:
     body = records[1:] if columns else records
     if not body:
         raise InputError(f"{path} holds no labelled texts")
+    if len(records[0].cells) == 1:
+        raise InputError(f"{path}:{records[0].line}: {_one_column(records, is_csv)}")
     width = len(records[0].cells) if columns else 2
     # In label<TAB>text, a later tab belongs to the text, unless every line has one: that is a third column.
     tabs_are_text = not is_csv and width == 2 and any(len(record.cells) == 2 for record in records)
     label_column, text_column = columns or (0, 1)
     texts, spellings = [], dict[str, str]()
-    if len(records[0].cells) == 1:
-        raise InputError(f"{path}:{records[0].line}: {_one_column(records, is_csv)}")
     for line, cells in body:
         if tabs_are_text and text_column == 1:
             cells = [cells[0], "\t".join(cells[1:])]
@@ -76,9 +76,8 @@ def _one_column(records: list[_Record], is_csv: bool) -> str:
     if any(len(record.cells) > 1 for record in records):
         return f"{expected} the first line has one column; if it is a title, remove it or start it with '# '"
     has_commas = not is_csv and all(re.search("[,;]", record.cells[0]) for record in records)
-    return (
-        f"{expected} the file has one column" + "; if commas or semicolons part its columns, name it .csv" * has_commas
-    )
+    fix = "; if commas or semicolons part its columns, name it .csv" if has_commas else ""
+    return f"{expected} the file has one column{fix}"
 
 
 def _loosely(label: str) -> str:

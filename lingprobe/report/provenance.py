@@ -38,7 +38,7 @@ def _options(name: str, value: Any) -> Iterator[list[str]]:
     elif name == "valence":
         yield [flag, *map(str, value)]
     elif name == "layers":
-        yield [flag, ",".join(map(str, value)) or "0"]
+        yield [flag, ",".join(str(int(layer)) for layer in value) or "0"]
     elif name in ("tasks", "controls") and not isinstance(value, str):
         yield from [[flag, ",".join(value)]] if len(value) else []
     else:

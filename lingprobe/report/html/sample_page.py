@@ -13,7 +13,7 @@ from lingprobe.errors import InputError
 from lingprobe.files import write_whole
 from lingprobe.report.html.rendering import fragment, whole_page
 from lingprobe.steering.bags import BagSource, entry_pattern, merged, read_bags
-from lingprobe.steering.samples import Sample
+from lingprobe.steering.samples import Sample, opening
 
 _FULL_COLOUR = 5.0  # nats; the same on every page, so that pages can be compared
 
@@ -66,15 +66,15 @@ class SamplePage:
 
 
 def _view(sample: Sample, patterns: Mapping[str, re.Pattern[str]]) -> SampleView:
-    opening = "" if sample.chat else sample.prompt
+    before = opening(sample.prompt, sample.chat)
     marks, marked = [""] * len(sample.text), 0
     for mark, pattern in patterns.items():
         # With the prompt, since the text's first letters may only finish its last word.
-        for start, end in (match.span() for match in pattern.finditer(opening + sample.text)):
-            for place in range(max(start - len(opening), 0), end - len(opening)):
+        for start, end in (match.span() for match in pattern.finditer(before + sample.text)):
+            for place in range(max(start - len(before), 0), end - len(before)):
                 marks[place] = mark
-            marked += end > len(opening)
-    pushed = len(sample.push) == len(sample.pieces) > 0
+            marked += end > len(before)
+    pushed = len(sample.push) == len(sample.pieces) > 0 and "".join(sample.pieces) == sample.text
     pieces, pushes = (sample.pieces, sample.push) if pushed else ([sample.text], [0.0])
     tokens, push = [], 0.0
     for piece, own, end in zip(pieces, pushes, accumulate(map(len, pieces)), strict=True):
@@ -86,4 +86,4 @@ def _view(sample: Sample, patterns: Mapping[str, re.Pattern[str]]) -> SampleView
             shade = max(-1, min(push / _FULL_COLOUR, 1))
             tokens.append(Token(piece.removesuffix(shown), runs, f"{push:+z.2f}" * pushed, f"{shade:z.2f}"))
             push = 0.0
-    return SampleView(opening, tokens, marked, f"{fmean(pushes):+z.2f}" * pushed)
+    return SampleView(before, tokens, marked, f"{fmean(pushes):+z.2f}" * pushed)
