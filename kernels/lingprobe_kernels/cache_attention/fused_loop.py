@@ -31,7 +31,8 @@ def cache_attention_backward(
 
 
 def _arrays(*tensors: Tensor) -> list[Array]:
-    return [numpy.ascontiguousarray(tensor.numpy(force=True)) for tensor in tensors]
+    """Any copy is made by torch, so that a tape has it."""
+    return [tensor.detach().contiguous().numpy() for tensor in tensors]
 
 
 def _halves(pair: Tensor) -> tuple[Array, Array]:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import numba
 import torch
 
+from lingprobe_kernels.cpu.tape import note_launch
+
 # For functions that only compiled code calls: without Python entry points they compile faster.
 inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 # The same, with sums that may be vectorised. It cannot allocate, and in return its array views skip the atomic
@@ -26,6 +28,7 @@ def share_of(worker: int, workers: int, tasks: int) -> range:
 
 def launch(kernel: Callable[..., None], *arguments: object) -> None:
     """Call `kernel(workers, *arguments)`, with as many workers as torch has threads."""
+    note_launch(launch, kernel, *arguments)
     threads = torch.get_num_threads()
     with _launching:
         if threads >= numba.config.NUMBA_NUM_THREADS:

@@ -1,9 +1,12 @@
 """Decoding on a CPU is bound by reading the weights. Laid out in the order of use, they stream at memory's speed."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numba
 import torch
+from numba.core.cgutils import voidptr_t
+from numba.extending import intrinsic
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,6 +18,12 @@ from lingprobe_kernels.memory import allocate
 
 _TILE_DEPTH = 64
 _TILES_AHEAD = 1
+_ALL_BUT_THE_SIGN = 0x7FFFFFFF
+
+
+@intrinsic
+def _pointer(context: Any, address: Any) -> Any:
+    return numba.types.voidptr(address), lambda context, builder, _, operands: builder.inttoptr(*operands, voidptr_t)
 
 
 def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -53,16 +62,28 @@ def _run(
     workers: int, out: int, x: int, weights: int, bias: int, rows: int, inputs: int, panels: int, pair: int
 ) -> None:
     """`inputs` counts 4-byte words, each of `pair` numbers."""
+    live = _up_to_last_nonzero(x, rows, inputs)
     for worker in numba.prange(workers):
         for panel in share_of(worker, workers, panels):
             own, column = weights + panel * inputs * VECTOR, panel * VECTOR
-            _panel(out + column, panels * VECTOR, x, own, bias + column, rows, inputs, pair)
+            for row in range(rows):
+                store(out + column + row * panels * VECTOR, load(bias + column))
+            if live:
+                _panel(out + column, panels * VECTOR, x, own, live, inputs, pair)
 
 
 @inner
-def _panel(out: int, out_stride: int, x: int, weights: int, bias: int, rows: int, inputs: int, pair: int) -> None:
-    for row in range(rows):
-        store(out + row * out_stride, load(bias))
+def _up_to_last_nonzero(x: int, rows: int, inputs: int) -> int:
+    """Rows that ride along in a forward pass have no gradient, and cost the backward pass nothing."""
+    words = numba.carray(_pointer(x), rows * inputs, numba.int32)
+    end = len(words)
+    while end and not words[end - 1] & _ALL_BUT_THE_SIGN:
+        end -= 1
+    return -(-end // inputs)
+
+
+@inner
+def _panel(out: int, out_stride: int, x: int, weights: int, rows: int, inputs: int, pair: int) -> None:
     for start in range(0, inputs, _TILE_DEPTH):
         depth = min(_TILE_DEPTH, inputs - start)
         left, tile = x + start * FLOAT, weights + start * VECTOR

@@ -1,0 +1,107 @@
+"""What a CUDA graph is to a GPU: a step's arithmetic, recorded once, without the Python and autograd around it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
+_recording: ContextVar["Tape | None"] = ContextVar("tape", default=None)
+
+
+class Tape(TorchDispatchMode):
+    """Every intermediate tensor stays where it is, up to `most_bytes` of them. Past that, the tape is not `usable`.
+
+    Nor is it if the step reads a tensor's values in Python, which might lead it elsewhere next time.
+    """
+
+    def __init__(self, most_bytes: int) -> None:
+        super().__init__()
+        self.usable, self._room = True, most_bytes
+        self._calls: list[Callable[[], object]] = []
+        self._kept: list[Tensor] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        previous = _recording.set(self)
+        try:
+            with self:
+                yield
+        finally:
+            _recording.reset(previous)
+
+    def play(self) -> None:
+        with torch.inference_mode():
+            for call in self._calls:
+                call()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which spares importing it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self.usable:
+            self._note(func, args, kwargs or {}, result)
+        if not self.usable:
+            self._calls, self._kept = [], []
+        return result
+
+    def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if func is torch.ops.aten.lift_fresh.default:  # a constant from Python, which the step may go on to change
+            func, args = torch.ops.aten.clone.default, (result.clone(),)
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return
+        # Detached, so that a later change to a tensor's shape does not reach these.
+        args, kwargs, result = tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
+        outputs = tree_leaves(result)
+        inputs = {leaf.untyped_storage().data_ptr() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+        new = [own for own in outputs if isinstance(own, Tensor) and own.untyped_storage().data_ptr() not in inputs]
+        self._kept += new
+        self._room -= sum(own.nbytes for own in new)
+        self.usable = self._room >= 0 and _is_repeatable(func, args)
+        if func._schema.is_mutable:
+            self._calls.append(partial(func._op, *args, **kwargs))
+        elif new and "empty" not in func.__name__:
+            self._calls.append(_refill(func, args, kwargs, outputs))
+
+
+def note_launch(launch: Callable[..., object], *arguments: object) -> None:
+    """For compiled code, whose work torch does not see."""
+    if (tape := _recording.get()) is not None and tape.usable:
+        tape._calls.append(partial(launch, *arguments))
+
+
+def _is_repeatable(func: Any, args: Any) -> bool:
+    if func is torch.ops.aten.index.Tensor:  # only a mask makes its shape depend on values
+        return all(index is None or index.dtype != torch.bool for index in args[1])
+    # Attention is marked as random for the sake of dropout, which inference has none of.
+    return "scaled_dot_product" in func.__name__ or _UNREPEATABLE.isdisjoint(func.tags)
+
+
+def _refill(func: Any, args: Any, kwargs: dict[str, Any], outputs: Sequence[Tensor | None]) -> Callable[[], object]:
+    if len(outputs) == 1 and (in_place := _out_variant(func)) is not None:
+        return partial(in_place._op, *args, **kwargs, out=outputs[0])
+
+    def compute_and_copy() -> None:
+        values = func._op(*args, **kwargs)
+        for output, value in zip(outputs, (values,) if isinstance(values, Tensor) else values, strict=True):
+            if output is not None:
+                output.copy_(value)
+
+    return compute_and_copy
+
+
+@cache
+def _out_variant(func: Any) -> Any:
+    def parameters(overload: Any) -> list[tuple[str, str]]:
+        return [(own.name, str(own.type)) for own in overload._schema.arguments]
+
+    family = (getattr(func.overloadpacket, name) for name in func.overloadpacket.overloads())
+    return next((own for own in family if parameters(own) == [*parameters(func), ("out", "Tensor")]), None)
