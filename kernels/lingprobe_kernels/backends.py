@@ -11,6 +11,7 @@ from torch import Tensor
 from lingprobe_kernels.cache_attention import reference as attention
 from lingprobe_kernels.design import reference as design
 from lingprobe_kernels.frozen_product import reference as product
+from lingprobe_kernels.gelu import reference as gelu
 from lingprobe_kernels.kv_step import reference as kv_step
 from lingprobe_kernels.moments import reference as moments
 from lingprobe_kernels.moments import tuned as tuned_moments
@@ -39,6 +40,7 @@ class Operations:
     softmax_xent: Callable[[design.Design, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
     margins: Callable[[design.Design, Tensor, Tensor, Tensor], Tensor]
     frozen_product: Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]
+    gelu: Callable[[Tensor], tuple[Tensor, Tensor]]
     cache_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, attention.Scoring], Tensor]
     cache_attention_backward: Callable[
         [Tensor, Tensor, Tensor, Tensor, attention.Scoring, Tensor, bool], tuple[Tensor, Tensor, Tensor]
@@ -59,6 +61,7 @@ _REFERENCE = Operations(
     frozen_product=product.frozen_product,
     cache_attention=attention.cache_attention,
     cache_attention_backward=attention.cache_attention_backward,
+    gelu=gelu.gelu,
     kv_step=kv_step.kv_step,
     steering_loss=steering_loss.steering_loss,
 )
@@ -93,12 +96,14 @@ def _numba(device: torch.device) -> Operations:
     from lingprobe_kernels.cache_attention.fused_loop import cache_attention, cache_attention_backward
     from lingprobe_kernels.design.fused_loop import standardise, variances
     from lingprobe_kernels.frozen_product.fused_loop import frozen_product
+    from lingprobe_kernels.gelu.fused_loop import gelu
     from lingprobe_kernels.kv_step.fused_loop import kv_step
     from lingprobe_kernels.moments.fused_loop import moments
     from lingprobe_kernels.softmax_xent.fused_loop import margins, softmax_xent
+    from lingprobe_kernels.steering_loss.fused_loop import steering_loss
 
     probing = moments, variances, standardise, softmax_xent, margins
-    loops = frozen_product, cache_attention, cache_attention_backward, kv_step
+    loops = frozen_product, gelu, cache_attention, cache_attention_backward, kv_step, steering_loss
     return replace(_overriding(_TORCH, "numba", *probing, *loops), feature_dtype=torch.int16)
 
 

@@ -11,8 +11,9 @@ from lingprobe.errors import InputError
 from lingprobe.models.batches import like_lengths
 from lingprobe.models.frozen_linear import FrozenLinear, apply_linear
 from lingprobe.models.kv_cache import KVCache, OneToken, Prompts, SeveralTokens, WindowGradient, attend_to_texts
+from lingprobe.models.sloped_gelu import SlopedGelu
 from lingprobe.models.steerable import require_steerable
-from lingprobe.models.working_copy import working_copy
+from lingprobe.models.working_copy import FastGelu, working_copy
 from lingprobe_kernels import Operations
 from lingprobe_kernels.cache_attention.reference import Scoring
 from lingprobe_kernels.memory import allocate
@@ -41,7 +42,8 @@ class Decoder:
         self.operations, self.device, self._weight_dtype = operations, device, dtype or model.dtype
         self.name: str = model.name_or_path or type(model).__name__
         self._tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-        self._model = cast(Any, working_copy(model, device, dtype, partial(FrozenLinear, operations)))
+        gelu = partial(SlopedGelu, operations) if operations.name == "numba" else FastGelu
+        self._model = cast(Any, working_copy(model, device, dtype, partial(FrozenLinear, operations), gelu))
         if operations.name == "numba" and self._weight_dtype == torch.bfloat16:
             self._model.float()  # only its products gain from bf16, and they round their own inputs
         config, self.embeddings = self._model.config, self._model.get_input_embeddings()

@@ -37,7 +37,11 @@ class FastGelu(nn.Module):
 
 
 def working_copy(
-    model: nn.Module, device: torch.device | None, dtype: torch.dtype | None, make_linear: LinearMaker = FastLinear
+    model: nn.Module,
+    device: torch.device | None,
+    dtype: torch.dtype | None,
+    make_linear: LinearMaker = FastLinear,
+    make_gelu: Callable[[], nn.Module] = FastGelu,
 ) -> nn.Module:
     """The model in evaluation mode. Weights are shared where their device and dtype already fit.
 
@@ -56,7 +60,7 @@ def working_copy(
     for parent in list(clone.modules()):
         for name, child in parent.named_children():
             if not is_hooked(child):
-                setattr(parent, name, _faster(child, make_linear))
+                setattr(parent, name, _faster(child, make_linear, make_gelu))
     return clone.eval()
 
 
@@ -76,8 +80,8 @@ def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterato
             vars(module)["forward"] = earlier
 
 
-def _faster(module: Any, make_linear: LinearMaker) -> nn.Module:
-    from transformers.activations import FastGELUActivation, NewGELUActivation
+def _faster(module: Any, make_linear: LinearMaker, make_gelu: Callable[[], nn.Module]) -> nn.Module:
+    from transformers.activations import FastGELUActivation, GELUTanh, NewGELUActivation
     from transformers.pytorch_utils import Conv1D
 
     # Exact types only: a subclass may compute something else.
@@ -85,6 +89,6 @@ def _faster(module: Any, make_linear: LinearMaker) -> nn.Module:
         return make_linear(module.weight, module.bias)
     if type(module) is Conv1D:
         return make_linear(module.weight.T, module.bias)
-    if type(module) in (NewGELUActivation, FastGELUActivation):
-        return FastGelu()
+    if type(module) in (NewGELUActivation, FastGELUActivation, GELUTanh):
+        return make_gelu()
     return module

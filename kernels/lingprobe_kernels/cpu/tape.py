@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
 _recording: ContextVar["Tape | None"] = ContextVar("tape", default=None)
@@ -58,10 +57,9 @@ class Tape(TorchDispatchMode):
             func, args = torch.ops.aten.clone.default, (result.clone(),)
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return
-        # Detached, so that a later change to a tensor's shape does not reach these.
-        args, kwargs, result = tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
-        outputs = tree_leaves(result)
-        inputs = {leaf.untyped_storage().data_ptr() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+        inputs: set[int] = set()
+        args, kwargs = _pinned(args, inputs), {name: _pinned(value, inputs) for name, value in kwargs.items()}
+        outputs = _pinned(result if isinstance(result, tuple | list) else [result], set())
         new = [own for own in outputs if isinstance(own, Tensor) and own.untyped_storage().data_ptr() not in inputs]
         self._kept += new
         self._room -= sum(own.nbytes for own in new)
@@ -76,6 +74,14 @@ def note_launch(launch: Callable[..., object], *arguments: object) -> None:
     """For compiled code, whose work torch does not see."""
     if (tape := _recording.get()) is not None and tape.usable:
         tape._calls.append(partial(launch, *arguments))
+
+
+def _pinned(value: Any, storages: set[int]) -> Any:
+    """With its tensors detached, so that no later change to their shapes reaches it. Their storages are noted."""
+    if isinstance(value, Tensor):
+        storages.add(value.untyped_storage().data_ptr())
+        return value.detach()
+    return [_pinned(item, storages) for item in value] if isinstance(value, tuple | list) else value
 
 
 def _is_repeatable(func: Any, args: Any) -> bool:

@@ -1,29 +1,21 @@
 """Decoding on a CPU is bound by reading the weights. Laid out in the order of use, they stream at memory's speed."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numba
+import numpy
 import torch
-from numba.core.cgutils import voidptr_t
-from numba.extending import intrinsic
 from torch import Tensor
 from torch.nn import functional
 
-from lingprobe_kernels.cpu.simd import FLOAT, LANES, VECTOR, load, store
-from lingprobe_kernels.cpu.threads import inner, launch, share_of
+from lingprobe_kernels.cpu.simd import FLOAT, LANES, VECTOR, address, keep, load, store
+from lingprobe_kernels.cpu.threads import inner, launch, numeric, share_of
 from lingprobe_kernels.cpu.tile_product import multiply, multiply_bf16
 from lingprobe_kernels.frozen_product import reference
 from lingprobe_kernels.memory import allocate
 
 _TILE_DEPTH = 64
 _TILES_AHEAD = 1
-_ALL_BUT_THE_SIGN = 0x7FFFFFFF
-
-
-@intrinsic
-def _pointer(context: Any, address: Any) -> Any:
-    return numba.types.voidptr(address), lambda context, builder, _, operands: builder.inttoptr(*operands, voidptr_t)
 
 
 def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -47,10 +39,9 @@ def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Te
     def product(x: Tensor) -> Tensor:
         if x.shape[-1] != inputs or not x.is_cpu:
             raise ValueError(f"expected rows of {inputs} numbers on the CPU")
-        rows = (functional.pad(x, (0, 1)) if odd else x).to(panels.dtype).contiguous()
+        bits = x.detach().float().contiguous().view(-1, inputs).numpy().view(numpy.uint32)
         out = starts.new_empty(*x.shape[:-1], len(starts))
-        addresses = out.data_ptr(), rows.data_ptr(), panels.data_ptr(), starts.data_ptr()
-        launch(_run, *addresses, x.numel() // inputs, panels.shape[1], len(panels), pair)
+        launch(_run, out.data_ptr(), bits, panels.data_ptr(), starts.data_ptr(), len(panels), pair)
         out = out[..., :outputs] if spare else out
         return out if x.dtype == out.dtype else out.to(x.dtype)
 
@@ -58,28 +49,43 @@ def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Te
 
 
 @numba.njit(parallel=True, cache=True)
-def _run(
-    workers: int, out: int, x: int, weights: int, bias: int, rows: int, inputs: int, panels: int, pair: int
-) -> None:
-    """`inputs` counts 4-byte words, each of `pair` numbers."""
-    live = _up_to_last_nonzero(x, rows, inputs)
+def _run(workers: int, out: int, x: numpy.ndarray, weights: int, bias: int, panels: int, pair: int) -> None:
+    """`x` holds the bits of fp32 rows. A word of the weights has `pair` numbers."""
+    rows, live, words = len(x), _up_to_last_nonzero(x), -(-x.shape[1] // pair)
     for worker in numba.prange(workers):
+        scratch = numpy.empty(live * (pair - 1) * words, numpy.float32)
+        _round_to_bf16(x, scratch.view(numpy.uint16).reshape(live * (pair - 1), 2 * words))
+        left = address(x) if pair == 1 else address(scratch)
         for panel in share_of(worker, workers, panels):
-            own, column = weights + panel * inputs * VECTOR, panel * VECTOR
+            own, column = weights + panel * words * VECTOR, panel * VECTOR
             for row in range(rows):
                 store(out + column + row * panels * VECTOR, load(bias + column))
             if live:
-                _panel(out + column, panels * VECTOR, x, own, live, inputs, pair)
+                _panel(out + column, panels * VECTOR, left, own, live, words, pair)
+        keep(scratch)
 
 
-@inner
-def _up_to_last_nonzero(x: int, rows: int, inputs: int) -> int:
+@numeric
+def _up_to_last_nonzero(x: numpy.ndarray) -> int:
     """Rows that ride along in a forward pass have no gradient, and cost the backward pass nothing."""
-    words = numba.carray(_pointer(x), rows * inputs, numba.int32)
-    end = len(words)
-    while end and not words[end - 1] & _ALL_BUT_THE_SIGN:
-        end -= 1
-    return -(-end // inputs)
+    for row in range(len(x), 0, -1):
+        found = numpy.uint32(0)
+        for column in range(x.shape[1]):
+            found |= x[row - 1, column]
+        if found & 0x7FFFFFFF:
+            return row
+    return 0
+
+
+@numeric
+def _round_to_bf16(x: numpy.ndarray, rounded: numpy.ndarray) -> None:
+    """To the nearest, and ties to even. NaN stays NaN."""
+    for row in range(len(rounded)):
+        rounded[row, -1] = 0
+        for column in range(x.shape[1]):
+            bits = x[row, column]
+            nearest = numpy.uint32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+            rounded[row, column] = 0x7FC0 if bits & 0x7FFFFFFF > 0x7F800000 else nearest
 
 
 @inner

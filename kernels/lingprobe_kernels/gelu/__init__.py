@@ -1,0 +1,1 @@
+"""GELU's tanh form, with the slope that a backward pass needs."""
