@@ -5,7 +5,21 @@ import numpy
 from torch import Tensor
 
 from lingprobe_kernels.cache_attention.reference import Scoring
-from lingprobe_kernels.cpu.threads import launch, numeric, share_of
+from lingprobe_kernels.cpu.simd import (
+    FLOAT,
+    LANES,
+    VECTOR,
+    address,
+    exp,
+    lane_sum,
+    load,
+    load_up_to,
+    maximum,
+    multiply_add,
+    splat,
+    store,
+)
+from lingprobe_kernels.cpu.threads import inner, launch, numeric, share_of
 
 Array = numpy.ndarray
 
@@ -16,15 +30,16 @@ def cache_attention(
     query: Tensor, key: Tensor, value: Tensor, cache: Tensor, lengths: Tensor, scoring: Scoring
 ) -> Tensor:
     out = query.new_empty(*query.shape)
-    arrays = _arrays(query, key, value, lengths, out)
-    launch(_forward, *arrays, *_halves(cache), *scoring)
+    # These are often slices of one projection, which need no copy.
+    new = (tensor.detach().numpy() if tensor.stride(2) == 1 else _arrays(tensor)[0] for tensor in (query, key, value))
+    launch(_forward, *new, *_arrays(lengths, out), *_halves(cache), *scoring)
     return out
 
 
 def cache_attention_backward(
     query: Tensor, out_gradient: Tensor, cache: Tensor, lengths: Tensor, scoring: Scoring, window: Tensor, recent: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    to_query, to_new = query.new_zeros(query.shape), query.new_zeros(2, len(query), cache.shape[2], query.shape[2])
+    to_query, to_new = query.new_empty(*query.shape), query.new_zeros(2, len(query), cache.shape[2], query.shape[2])
     arrays = _arrays(query, out_gradient, lengths, to_query, to_new)
     launch(_backward, *arrays, *_halves(cache), *_halves(window), recent, *scoring)
     return to_query, to_new[0], to_new[1]
@@ -39,6 +54,12 @@ def _halves(pair: Tensor) -> tuple[Array, Array]:
     """Keys and values, each contiguous even where the pair is a slice of rows."""
     keys, values = pair.numpy()
     return keys, values
+
+
+@inner
+def _workspace(keys: Array) -> Array:
+    """Three numbers for each entry, with room for a last, partial vector."""
+    return numpy.zeros((3, keys.shape[2] + LANES), numpy.float32)
 
 
 @numba.njit(parallel=True, cache=True)
@@ -59,7 +80,7 @@ def _forward(
         raise ValueError("the cache is full")
     for worker in numba.prange(workers):
         odds, tasks = (
-            numpy.empty((2, keys.shape[2]), numpy.float32),
+            _workspace(keys),
             share_of(worker, workers, keys.shape[0] * keys.shape[1]),
         )
         _attend(tasks, query, key, value, lengths, out, keys, values, odds, scale, sliding_window, softcap)
@@ -89,7 +110,7 @@ def _attend(
         seen = slice(max(new + 1 - sliding_window, 0) if sliding_window else 0, new + 1)
         for head in range(kv_head * group, (kv_head + 1) * group):
             _probabilities(query[row, head], keys[row, kv_head][seen], scale, softcap, odds)
-            _mix(odds[0], values[row, kv_head][seen], out[row, head])
+            _mix(odds[0], values[row, kv_head][seen], out[row, head], odds[2])
 
 
 @numba.njit(parallel=True, cache=True)
@@ -111,7 +132,7 @@ def _backward(
 ) -> None:
     for worker in numba.prange(workers):
         odds, tasks = (
-            numpy.empty((3, keys.shape[2]), numpy.float32),
+            _workspace(keys),
             share_of(worker, workers, keys.shape[0] * keys.shape[1]),
         )
         inputs, outputs = (query, to_out, lengths, keys, values), (to_query, to_new, to_keys, to_values)
@@ -144,7 +165,7 @@ def _differentiate(
             q, upstream, seen = query[row, head], to_out[row, head], slice(first, new + 1)
             _probabilities(q, keys[row, kv_head][seen], scale, softcap, odds)
             _score_gradients(upstream, values[row, kv_head][seen], odds)
-            _mix(odds[1], keys[row, kv_head][seen], to_query[row, head])
+            _mix(odds[1], keys[row, kv_head][seen], to_query[row, head], odds[2])
             _add(to_new[0, row, kv_head], odds[1, new - first], q)
             _add(to_new[1, row, kv_head], odds[0, new - first], upstream)
             for entry in range(max(start, first), stop):
@@ -155,47 +176,54 @@ def _differentiate(
 @numeric
 def _probabilities(query: Array, keys: Array, scale: float, softcap: float, odds: Array) -> None:
     """Fill `odds[0]` with the attention weights, and `odds[1]` with each score's slope in query · key."""
+    weights, slopes, count = odds[0], odds[1], len(keys)
+    _dots(query, keys, weights)
     top, total = numpy.float32(-3e38), numpy.float32(0)
-    for entry in range(len(keys)):
-        score, slope = _dot(query, keys, entry) * scale, scale
+    for entry in range(count):
+        score, slope = weights[entry] * scale, scale
         if softcap:
             squashed = numpy.tanh(score / softcap)
             score, slope = softcap * squashed, scale * (1 - squashed * squashed)
-        odds[0, entry], odds[1, entry] = score, slope
-        top = max(top, odds[0, entry])
-    for entry in range(len(keys)):
-        odds[0, entry] = numpy.exp(max(odds[0, entry] - top, _LOWEST_LOG_ODDS))
-        total += odds[0, entry]
-    for entry in range(len(keys)):
-        odds[0, entry] /= total
+        weights[entry], slopes[entry] = score, slope
+        top = max(top, weights[entry])
+    for start in range(address(weights), address(weights) + count * FLOAT, VECTOR):
+        store(start, exp(maximum(splat(_LOWEST_LOG_ODDS), load(start) - splat(top))))
+    for entry in range(count):
+        total += weights[entry]
+    for entry in range(count):
+        weights[entry] /= total
 
 
 @numeric
 def _score_gradients(upstream: Array, values: Array, odds: Array) -> None:
     """Turn `odds[1]` into the gradient of each query · key."""
+    _dots(upstream, values, odds[2])
     mean = numpy.float32(0)
     for entry in range(len(values)):
-        odds[2, entry] = _dot(upstream, values, entry)
         mean += odds[0, entry] * odds[2, entry]
     for entry in range(len(values)):
         odds[1, entry] *= odds[0, entry] * (odds[2, entry] - mean)
 
 
 @numeric
-def _dot(vector: Array, matrix: Array, row: int) -> float:
-    total = numpy.float32(0)
-    for d in range(len(vector)):
-        total += vector[d] * matrix[row, d]
-    return float(total)
+def _dots(vector: Array, matrix: Array, out: Array) -> None:
+    _clear(out[: len(matrix)])
+    for first in range(0, len(vector), LANES):
+        count, start = min(len(vector) - first, LANES), address(matrix) + first * FLOAT
+        part = load_up_to(address(vector) + first * FLOAT, count)
+        for row in range(len(matrix)):
+            out[row] += lane_sum(part * load_up_to(start + row * matrix.strides[0], count))
 
 
 @numeric
-def _mix(weights: Array, matrix: Array, out: Array) -> None:
-    _clear(out)
-    for row in range(len(matrix)):
-        weight = weights[row]
-        for d in range(len(out)):
-            out[d] += weight * matrix[row, d]
+def _mix(weights: Array, matrix: Array, out: Array, spare: Array) -> None:
+    for first in range(0, len(out), LANES):
+        count, start, total = min(len(out) - first, LANES), address(matrix) + first * FLOAT, splat(0.0)
+        for row in range(len(matrix)):
+            total = multiply_add(splat(weights[row]), load_up_to(start + row * matrix.strides[0], count), total)
+        store(address(spare), total)
+        for lane in range(count):
+            out[first + lane] = spare[lane]
 
 
 @numeric
