@@ -125,3 +125,19 @@ def test_frozen_product(rows, inputs, outputs, dtype, transposed):
     expected = x.to(dtype).double() @ weight.double().T + (0 if bias is None else bias.double())
     assert_close(product(x), expected.float(), rtol=0, atol=1e-4)
     assert torch.equal(product(x)[-1:], product(x[-1:]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_frozen_product_of_zero_rows_and_nan(dtype):
+    weight, bias, x = torch.randn(70, 33).to(dtype), torch.randn(70), torch.zeros(6, 33)
+    x[1, 32], x[3] = 2, torch.tensor(-1, dtype=torch.int32).view(torch.float32)  # a NaN with every bit set
+    product = operations("numba", x.device).frozen_product(weight, bias)
+    assert_close(product(x), x @ weight.float().T + bias, equal_nan=True)
+    assert torch.equal(product(x[4:]), bias.expand(2, -1))
+
+
+@given(count=st.integers(1, 300), spread=st.sampled_from([0.1, 3.0, 1e4]))
+def test_gelu(count, spread):
+    x = torch.randn(count, 2, generator=torch.Generator().manual_seed(count)).T * spread
+    expected = [part.float() for part in REFERENCE.gelu(x.double())]
+    assert_close(list(operations("numba", x.device).gelu(x)), expected, rtol=1e-6, atol=5e-7)

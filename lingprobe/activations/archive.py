@@ -36,7 +36,7 @@ class Resources(NamedTuple):
 class Archive:
     def __init__(self, model: LanguageModel, text: EncodedText, training_rows: int, resources: Resources) -> None:
         self.team, self.chunks = resources.team, list(cut_into_chunks(text.windows, training_rows))
-        self._model, self._root = model, resources.cache
+        self._model, self._memory, self._root = model, resources.memory, resources.cache
         self._rows, self._training_rows = len(text.sources), training_rows
         self._pooling = Pooling(text.windows, model.network.device)
         if self.team.size > 1:
@@ -50,22 +50,19 @@ class Archive:
 
     def require_room(self, sites: Sequence[Site], later: Sequence[Sequence[Site]]) -> None:
         """For the intact model's reading, and for those that will follow it."""
-        self._budget.require_room(needs := self._needs(sites))
-        if self._cache is None:
-            self._require_disk(0 if self._budget.place_for(needs) else needs.kept)
-        else:
-            # After a first reading that was finished, the later ones may be there too. Each checks again.
-            lacking = self._lacking(self._cache, sites)
-            self._require_disk(lacking and lacking + sum(self._needs(own).kept for own in later))
+        self._require_room(self._cache, sites, sum(self._needs(own).kept for own in later))
 
     def shelf(self, model: LanguageModel, sites: Sequence[Site], edit: object) -> AbstractContextManager[Shelf]:
         """`edit` tells apart whatever is done to the model as it reads, and is None for nothing."""
+        # An untrained model, or another program, may have taken memory since the last reading.
+        self._budget = Budget.of(self._memory, model.network.device, self.team)
         if self._root is None or self._cache is None:
+            self._require_room(None, sites)
             place = self._budget.place_for(self._needs(sites))
             return scratch_shelf() if place is None else nullcontext(MemoryShelf(place))
         intact = self._cache if model is self._model else CacheShelf.of(self._root, model)
         shelf = intact if edit is None else intact.under(edit)
-        self._require_disk(self._lacking(shelf, sites))
+        self._require_room(shelf, sites)
         return nullcontext(shelf)
 
     def groups(self, shelf: Shelf, sites: Sequence[Site]) -> Iterator[tuple[list[Site], Tensor]]:
@@ -117,9 +114,15 @@ class Archive:
             chunk=max(map(len, self.chunks)) * self._row_bytes(sites) * min(self.team.size, 2),
         )
 
-    def _lacking(self, shelf: Shelf, sites: Sequence[Site]) -> int:
+    def _require_room(self, cache: CacheShelf | None, sites: Sequence[Site], later: int = 0) -> None:
+        self._budget.require_room(needs := self._needs(sites))
+        if cache is None:
+            self._require_disk(0 if self._budget.place_for(needs) else needs.kept)
+            return
         own = self.team.share(sites)
-        return sum(len(c) * self._row_bytes([site for site in own if not shelf.holds(c, site)]) for c in self.chunks)
+        lacking = sum(len(c) * self._row_bytes([site for site in own if not cache.holds(c, site)]) for c in self.chunks)
+        # After a first reading that was finished, the later ones may be there too. Each checks again.
+        self._require_disk(lacking and lacking + later)
 
     def _require_disk(self, own: int) -> None:
         folder = self._root or scratch_folder()
