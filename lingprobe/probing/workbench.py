@@ -54,9 +54,9 @@ class Workbench:
         with closing(self._grids(reading)) as grids:
             for grid, advance in grids:
                 for task, own in zip(self.tasks, found, strict=True):
-                    # Structural probes magnify rounding, which must therefore not depend on the size of a group.
-                    by_layer = isinstance(task, TreeTask) and grid.values.is_cpu
-                    own += [examine(task, run) for run in grid.runs(reading.wanted, by_layer)]
+                    # Rounding can tip a penalty or a prediction, so it must not depend on the size of a group.
+                    # A GPU gains too much from large groups for that.
+                    own += [examine(task, run) for run in grid.runs(reading.wanted, by_layer=grid.values.is_cpu)]
                     advance(grid.values[0].numel())
         by_task = zip(*self.archive.team.gather(found), strict=True)
         return [[finding for own in by_rank for finding in own] for by_rank in by_task]
