@@ -3,7 +3,9 @@
 Run in a process without TRITON_INTERPRET: `python tests/compile_launches.py 90`.
 """
 
+import functools
 import json
+import math
 import re
 import subprocess
 import sys
@@ -14,7 +16,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-ROWS, CELLS = 200_003, 1024
+SIZES = (200_003, 1024), (2609, 12)  # rows and cells
+HALF = [(64, 2), (64, 17), (64, 60), (80, 17), (96, 60), (128, 17), (128, 60), (256, 17), (4096, 60), (768, 1000)]
+SOFTMAX_SHAPES = [(*shape, torch.float16) for shape in HALF] + [(64, 17, torch.float32), (768, 60, torch.float32)]
 
 
 class AbsentGpu:
@@ -41,18 +45,21 @@ def launches():
     from lingprobe_kernels.ridge.kernel import ridge_solve
     from lingprobe_kernels.softmax_xent.kernel import softmax_xent
 
-    indices = meta(ROWS, dtype=torch.long)
-    for width, dtype in [(64, torch.float32), (80, torch.float16), (128, torch.bfloat16), (4096, torch.bfloat16)]:
-        arguments = meta(ROWS, CELLS, width, dtype=dtype), indices, meta(CELLS, width), meta(ROWS, 2)
-        yield f"moments {width} {dtype}", moments, arguments
-    for width in (64, 80, 128):
-        shapes = (CELLS, width, width), (CELLS, width, 2), (CELLS, 15)
-        yield f"ridge {width}", ridge_solve, [meta(*shape, dtype=torch.float64) for shape in shapes]
-    half = [(64, 2), (64, 17), (64, 60), (80, 17), (96, 60), (128, 17), (128, 60), (256, 17), (4096, 60), (768, 1000)]
-    cases = [(*shape, torch.float16) for shape in half] + [(64, 17, torch.float32), (768, 60, torch.float32)]
-    for width, classes, dtype in cases:
-        features, weights = Design(meta(CELLS, ROWS, width, dtype=dtype)), meta(2, classes, width + 1)
-        yield f"softmax {width}x{classes} {dtype}", softmax_xent, (features, indices, weights, indices[:2])
+    for rows, cells in SIZES:
+        indices = meta(rows, dtype=torch.long)
+        for width, dtype in [(64, torch.float32), (80, torch.float16), (128, torch.bfloat16), (4096, torch.bfloat16)]:
+            arguments = meta(rows, cells, width, dtype=dtype), indices, meta(cells, width), meta(rows, 2)
+            yield f"moments {width} {dtype} {cells}", moments, arguments
+        for width in (64, 80, 128):
+            shapes = (cells, width, width), (cells, width, 2), (cells, 15)
+            yield f"ridge {width} {cells}", ridge_solve, [meta(*shape, dtype=torch.float64) for shape in shapes]
+        for width, classes, dtype in SOFTMAX_SHAPES:
+            design, weights = Design(meta(cells, rows, width, dtype=dtype)), meta(cells, classes, width + 1)
+            yield (
+                f"softmax {width}x{classes} {dtype} {cells}",
+                softmax_xent,
+                (design, indices, weights, indices[:cells]),
+            )
     yield from steering_launches()
 
 
@@ -86,6 +93,15 @@ def steering_launches():
         yield f"loss {vocabulary}", steering_loss, (meta(10, vocabulary), meta(10, vocabulary), bags, 0.01)
 
 
+def wide_share(ptx):
+    """Of the bytes that the code's loads from global memory ask for, the share that comes 16 at a time."""
+    loads = re.findall(r"ld\.global[.\w:]*?(?:\.v(\d))?\.[a-z](\d+)\s", ptx)
+    sizes = [int(count or 1) * int(bits) // 8 for count, bits in loads]
+    sizes += [int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global.*?\],.*?\],\s*(\w+)", ptx)]
+    return round(sum(size for size in sizes if size >= 16) / sum(sizes), 2)
+
+
+@functools.cache
 def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -97,19 +113,24 @@ def resources(kernel):
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "tensor_cores": "mma" in kernel.asm["ptx"],
+        "tensor_cores": next((kind for kind in ("wgmma", "mma") if f"{kind}." in kernel.asm["ptx"]), None),
+        "wide_share": wide_share(kernel.asm["ptx"]),
     }
 
 
 def main(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    compiled, run = [], JITFunction.run
-    JITFunction.run = lambda *args, **kwargs: compiled.append(run(*args, **kwargs | {"warmup": True}))
+    programs, run = {}, JITFunction.run
+
+    def compile_only(*args, grid, **kwargs):
+        programs.setdefault(run(*args, grid=grid, **kwargs | {"warmup": True}), math.prod(grid))
+
+    JITFunction.run = compile_only
     for case, launcher, arguments in launches():
-        compiled.clear()
+        programs.clear()
         launcher(*arguments)
-        for kernel in dict.fromkeys(compiled):
-            print(json.dumps({"case": case} | resources(kernel)))
+        for kernel, count in programs.items():
+            print(json.dumps({"case": case, "programs": count} | resources(kernel)))
 
 
 if __name__ == "__main__":

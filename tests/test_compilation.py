@@ -11,6 +11,8 @@ import pytest
 pytest.importorskip("triton")
 
 SHARED_MEMORY = 99 * 1024  # a consumer card's; sm_80 has 163 KB and sm_90 227 KB
+MULTIPROCESSORS = 132
+WIDE_SHARE = 0.2  # indices, labels and weights read once make up the rest
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -27,4 +29,11 @@ def test_launches_compile_within_budget(capability):
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY, kernel
         assert kernel["spilled"] == 0, kernel
-        assert kernel["tensor_cores"] or not kernel["case"].startswith(("moments", "softmax")), kernel
+        if kernel["case"].startswith(("moments", "softmax")):
+            needs_wgmma = capability == 90 and "float32" not in kernel["case"]
+            assert kernel["tensor_cores"] in (["wgmma"] if needs_wgmma else ["wgmma", "mma"]), kernel
+        if kernel["kernel"] in probing:
+            assert kernel["programs"] >= MULTIPROCESSORS, kernel
+        # One reads a single number for each entry; in the other, the rows of an odd vocabulary are not aligned.
+        if kernel["kernel"] != "_cache_gradient" and kernel["case"] != "loss 50257":
+            assert kernel["wide_share"] >= WIDE_SHARE, kernel

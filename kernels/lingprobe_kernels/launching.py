@@ -1,6 +1,7 @@
 """What the Triton kernels and their launchers share."""
 
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import torch
 import triton
@@ -9,6 +10,16 @@ from torch import Tensor
 
 # Several programs for each multiprocessor of the largest cards, so that the last wave is mostly full.
 _ENOUGH_PROGRAMS = 2048
+# Two for each of an H100's 132. Fewer would leave the card partly idle, which costs more than short splits do.
+_FEWEST_PROGRAMS = 264
+
+
+class Blocks(NamedTuple):
+    """What `python -m bench.gpu blocks` sweeps."""
+
+    rows: int
+    warps: int
+    stages: int
 
 
 def block_for(size: int, most: int) -> int:
@@ -18,6 +29,7 @@ def block_for(size: int, most: int) -> int:
 
 def split_rows(rows: int, programs: int, block: int, fewest: int, most: int) -> tuple[int, int]:
     """(splits, rows in each), so that `programs` per split fill the card. `fewest` and `most` bound the rows."""
+    fewest = min(fewest, max(rows * programs // _FEWEST_PROGRAMS // block, 1) * block)
     wanted = min(max(triton.cdiv(rows * programs, _ENOUGH_PROGRAMS), fewest), most)
     each = triton.cdiv(wanted, block) * block
     return triton.cdiv(rows, each), each

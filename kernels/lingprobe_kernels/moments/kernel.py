@@ -3,25 +3,28 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lingprobe_kernels.launching import block_for, on_device_of, split_rows
+from lingprobe_kernels.launching import Blocks, block_for, on_device_of, split_rows
 from lingprobe_kernels.moments import tuned
 
-_BLOCK_ROWS = 32
 _BLOCK_TARGETS = 16
 _ROWS_PER_FP32_SUM = 4096
+
+
+def blocks_for() -> Blocks:
+    return Blocks(rows=32, warps=4, stages=2)
 
 
 def moments(features: Tensor, rows: Tensor, centre: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     if centre.dtype == torch.float64:
         return tuned.moments(features, rows, centre, targets)
     (cells, width), count = centre.shape, targets.shape[1]
-    block = block_for(width, 64)
+    block, blocks = block_for(width, 64), blocks_for()
     tiles = triton.cdiv(width, block)
     # Past the first block of targets, which rides along with the diagonal tiles, each takes a column of programs.
     columns = tiles + triton.cdiv(count, _BLOCK_TARGETS) - 1
     # Wide cells get longer splits, or the partial sums would outgrow the activations.
     splits, split_size = split_rows(
-        len(rows), cells * tiles * columns, _BLOCK_ROWS, max(256, 4 * width), max(_ROWS_PER_FP32_SUM, 16 * width)
+        len(rows), cells * tiles * columns, blocks.rows, max(256, 4 * width), max(_ROWS_PER_FP32_SUM, 16 * width)
     )
     gram, cross = centre.new_empty(cells, splits, width, width), centre.new_empty(cells, splits, width, count)
     with on_device_of(features):
@@ -39,10 +42,10 @@ def moments(features: Tensor, rows: Tensor, centre: Tensor, targets: Tensor) -> 
             columns=columns,
             WIDTH=width,
             BLOCK=block,
-            BLOCK_ROWS=_BLOCK_ROWS,
+            BLOCK_ROWS=blocks.rows,
             BLOCK_TARGETS=_BLOCK_TARGETS,
-            num_warps=4,
-            num_stages=2,
+            num_warps=blocks.warps,
+            num_stages=blocks.stages,
             enable_fp_fusion=True,
         )
     return gram.sum(1, dtype=torch.float64), cross.sum(1, dtype=torch.float64)

@@ -5,17 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lingprobe_kernels.launching import block_for, load_rows, split_rows
+from lingprobe_kernels.launching import Blocks, block_for, load_rows, split_rows
 from lingprobe_kernels.softmax_xent.tiles import (
     add_gradient,
     add_logits,
     load_intercepts,
-    load_slopes,
     store_gradient,
 )
 
 _WIDEST, _MOST_CLASSES = 128, 64
-_BLOCK_ROWS = 64
 
 
 def fits_one_pass(features: Tensor, weights: Tensor) -> bool:
@@ -23,11 +21,16 @@ def fits_one_pass(features: Tensor, weights: Tensor) -> bool:
     return features.dtype == torch.float16 and features.shape[2] <= _WIDEST and weights.shape[1] <= _MOST_CLASSES
 
 
+def blocks_for(gradient_size: int) -> Blocks:
+    return Blocks(rows=64, warps=8 if gradient_size > 4096 else 4, stages=3)
+
+
 def one_pass(features: Tensor, labels: Tensor, weights: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
     """The loss and the gradient, summed over the rows."""
     (count, classes, _), (_, rows, width) = weights.shape, features.shape
     block_width, block_classes = block_for(width, _WIDEST), block_for(classes, _MOST_CLASSES)
-    splits, split_size = split_rows(rows, count, _BLOCK_ROWS, fewest=512, most=8192)
+    blocks = blocks_for(block_width * block_classes)
+    splits, split_size = split_rows(rows, count, blocks.rows, fewest=512, most=8192)
     losses, gradients = weights.new_empty(count, splits), weights.new_empty(count, splits, classes, width + 1)
     _one_pass[(count, splits)](
         features=features,
@@ -41,11 +44,11 @@ def one_pass(features: Tensor, labels: Tensor, weights: Tensor, cells: Tensor) -
         split_size=split_size,
         WIDTH=width,
         CLASSES=classes,
-        BLOCK_ROWS=_BLOCK_ROWS,
+        BLOCK_ROWS=blocks.rows,
         BLOCK_WIDTH=block_width,
         BLOCK_CLASSES=block_classes,
-        num_warps=8 if block_width * block_classes > 4096 else 4,
-        num_stages=3,
+        num_warps=blocks.warps,
+        num_stages=blocks.stages,
         enable_fp_fusion=True,
     )
     return losses.sum(1, dtype=torch.float64), gradients.sum(1)
@@ -72,7 +75,10 @@ def _one_pass(
     features += tl.load(cells + slot) * cell_stride
     weights += slot * CLASSES * (WIDTH + 1)
     d, c = tl.arange(0, BLOCK_WIDTH), tl.arange(0, BLOCK_CLASSES)
-    high, low = load_slopes(weights, d, c, CLASSES, WIDTH, tl.float16)
+    inside = (d < WIDTH)[:, None] & (c < CLASSES)[None, :]
+    slopes = tl.load(weights + c[None, :] * (WIDTH + 1) + d[:, None], inside, 0.0)
+    high = slopes.to(tl.float16)
+    low = (slopes - high.to(tl.float32)).to(tl.float16)
     intercepts = load_intercepts(weights, c, CLASSES, WIDTH)
     loss = tl.zeros((BLOCK_ROWS,), tl.float32)
     gradient = tl.zeros((BLOCK_WIDTH, BLOCK_CLASSES), tl.float32)

@@ -8,17 +8,6 @@ _RESIDUAL_SCALE = tl.constexpr(1024.0)
 
 
 @triton.jit
-def load_slopes(
-    weights: tl.tensor, d: tl.tensor, c: tl.tensor, CLASSES: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """[width, classes] as two terms that sum to it. Rounded to one fp16 term, the loss would move in steps."""
-    inside = (d < WIDTH)[:, None] & (c < CLASSES)[None, :]
-    slopes = tl.load(weights + c[None, :] * (WIDTH + 1) + d[:, None], inside, 0.0)
-    high = slopes.to(DTYPE)
-    return high, (slopes - high.to(tl.float32)).to(DTYPE)
-
-
-@triton.jit
 def load_intercepts(weights: tl.tensor, c: tl.tensor, CLASSES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """[1, classes]; padding classes get no probability."""
     return tl.load(weights + c * (WIDTH + 1) + WIDTH, c < CLASSES, float("-inf"))[None, :]
@@ -26,6 +15,7 @@ def load_intercepts(weights: tl.tensor, c: tl.tensor, CLASSES: tl.constexpr, WID
 
 @triton.jit
 def add_logits(logits: tl.tensor, x: tl.tensor, high: tl.tensor, low: tl.tensor) -> tl.tensor:
+    """fp16 slopes come as two terms, [width, classes]: rounded to one, the loss would move in steps."""
     if x.dtype == tl.float16:
         logits = tl.dot(x, high, tl.dot(x, low, logits))
     else:

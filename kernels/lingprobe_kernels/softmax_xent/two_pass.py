@@ -10,7 +10,6 @@ from lingprobe_kernels.softmax_xent.tiles import (
     add_gradient,
     add_logits,
     load_intercepts,
-    load_slopes,
     store_gradient,
 )
 
@@ -31,7 +30,11 @@ def _launch(features: Tensor, labels: Tensor, weights: Tensor, cells: Tensor) ->
     half = features.dtype == torch.float16
     block_rows, block_width = 64 if half else 32, block_for(width, 64)
     block_classes = block_for(classes, 64 if half else 32)
-    logits = weights.new_empty(count, rows, classes)
+    # Rows that start at multiples of 16 bytes are read in wide loads, straight into shared memory.
+    padded = triton.cdiv(classes, 4) * 4
+    high = weights[..., :-1].to(features.dtype).contiguous()
+    low = (weights[..., :-1] - high).to(features.dtype) if half else high
+    logits = weights.new_empty(count, rows, padded)
     normalisers, losses = weights.new_empty(count, rows), weights.new_empty(count, rows)
     shared = {
         "features": features,
@@ -43,6 +46,7 @@ def _launch(features: Tensor, labels: Tensor, weights: Tensor, cells: Tensor) ->
         "rows": rows,
         "WIDTH": width,
         "CLASSES": classes,
+        "PADDED": padded,
         "BLOCK_WIDTH": block_width,
         "BLOCK_CLASSES": block_classes,
         "num_warps": 4,
@@ -51,7 +55,8 @@ def _launch(features: Tensor, labels: Tensor, weights: Tensor, cells: Tensor) ->
     }
     # Tall tiles, because every program reads all of its cell's weights; a loop over classes needs the registers.
     tall = 2 * block_rows if classes <= block_classes else block_rows
-    _logits[(count * triton.cdiv(rows, tall),)](weights=weights, losses=losses, BLOCK_ROWS=tall, **shared)
+    slopes = {"weights": weights, "high": high, "low": low.contiguous()}
+    _logits[(count * triton.cdiv(rows, tall),)](losses=losses, BLOCK_ROWS=tall, **slopes, **shared)
     programs = count * triton.cdiv(width, block_width) * triton.cdiv(classes, block_classes)
     splits, split_size = split_rows(rows, programs, block_rows, fewest=512, most=max(8192, 32 * classes))
     gradients = weights.new_empty(count, splits, classes, width + 1)
@@ -66,12 +71,15 @@ def _logits(
     cells: tl.tensor,
     labels: tl.tensor,
     weights: tl.tensor,
+    high: tl.tensor,
+    low: tl.tensor,
     logits: tl.tensor,
     normalisers: tl.tensor,
     losses: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     CLASSES: tl.constexpr,
+    PADDED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
     BLOCK_CLASSES: tl.constexpr,
@@ -92,11 +100,12 @@ def _logits(
         for first_feature in range(0, WIDTH, BLOCK_WIDTH):
             d = first_feature + tl.arange(0, BLOCK_WIDTH)
             x = load_rows(features, n, rows, d, WIDTH)  # [rows, width]
-            high, low = load_slopes(weights, d, c, CLASSES, WIDTH, x.dtype)
-            tile = add_logits(tile, x, high, low)
+            first_term = load_rows(high + slot * CLASSES * WIDTH, c, CLASSES, d, WIDTH)  # [classes, width]
+            second_term = load_rows(low + slot * CLASSES * WIDTH, c, CLASSES, d, WIDTH)
+            tile = add_logits(tile, x, tl.trans(first_term), tl.trans(second_term))
         tile += load_intercepts(weights, c, CLASSES, WIDTH)
-        inside = (n < rows)[:, None] & (c < CLASSES)[None, :]
-        tl.store(logits + (slot * rows + n)[:, None] * CLASSES + c[None, :], tile, inside)
+        inside = (n < rows)[:, None] & (c < PADDED)[None, :]
+        tl.store(logits + (slot * rows + n)[:, None] * PADDED + c[None, :], tile, inside)
         true_logit += tl.sum(tl.where(label[:, None] == c[None, :], tile, 0.0), 1)
         new_top = tl.maximum(top, tl.max(tile, 1))
         totals = totals * tl.exp(top - new_top) + tl.sum(tl.exp(tile - new_top[:, None]), 1)
@@ -119,6 +128,7 @@ def _gradient(
     split_size: tl.tensor,
     WIDTH: tl.constexpr,
     CLASSES: tl.constexpr,
+    PADDED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
     BLOCK_CLASSES: tl.constexpr,
@@ -137,8 +147,8 @@ def _gradient(
     stop = tl.minimum((split + 1) * split_size, rows)
     for start in range(split * split_size, stop, BLOCK_ROWS):
         n = start + tl.arange(0, BLOCK_ROWS)
-        inside = (n < stop)[:, None] & (c < CLASSES)[None, :]
-        tile = tl.load(logits + (slot * rows + n)[:, None] * CLASSES + c[None, :], inside, float("-inf"))
+        inside = (n < stop)[:, None] & (c < PADDED)[None, :]
+        tile = tl.load(logits + (slot * rows + n)[:, None] * PADDED + c[None, :], inside, float("-inf"))
         truth = tl.load(labels + n, n < stop, -1).to(tl.int32)[:, None] == c[None, :]
         normaliser = tl.load(normalisers + slot * rows + n, n < stop, 0.0)
         residuals = tl.exp(tile - normaliser[:, None]) - truth.to(tl.float32)  # [rows, classes]
