@@ -1,5 +1,7 @@
 """Every back end's operations against the reference. Triton runs on a GPU, or else in its interpreter."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -23,6 +25,8 @@ pytestmark = pytest.mark.usefixtures("guarded_buffers")
 )
 @example(rows=600, cells=2, width=64, targets=2, dtype=torch.float32)
 @example(rows=70, cells=1, width=130, targets=35, dtype=torch.bfloat16)
+@example(rows=90, cells=2, width=150, targets=1, dtype=torch.float32)
+@example(rows=50, cells=1, width=300, targets=1, dtype=torch.float64)
 @example(rows=4200, cells=1, width=33, targets=2, dtype=torch.float32)
 def test_moments(backend, device, rows, cells, width, targets, dtype):
     torch.manual_seed(rows)
@@ -88,6 +92,17 @@ def test_standardising(backend, device, rows, width, dtype):
     assert ((design.floats() - exact).norm(dim=2) <= (3 * design.rounding + 1e-6) * exact.norm(dim=2)).all()
 
 
+@given(rows=st.integers(1, 150), cells=st.integers(1, 20), width=st.integers(1, 140), outputs=st.integers(1, 12))
+@example(rows=70, cells=2, width=1100, outputs=1)
+def test_projection(backend, device, rows, cells, width, outputs):
+    torch.manual_seed(rows)
+    features = (torch.randn(cells, 2 * rows, width + 1) + 50).to(device).transpose(0, 1)[..., 1:]
+    chosen, slopes = torch.randperm(2 * rows)[:rows].to(device), torch.randn(cells, outputs, width).to(device)
+    exact = torch.einsum("ckd,ncd->ckn", slopes.double(), (features[chosen] - features[0]).double())
+    found = operations(backend, device).project(features, chosen, features[0], slopes)
+    assert_close(found.double(), exact, rtol=0, atol=1e-5 * width**0.5)
+
+
 def check_xent(ops, design, classes, spread):
     (_, rows, width), device = design.values.shape, design.values.device
     labels, cells = torch.randint(classes, (rows,)).to(device), torch.tensor([2, 0]).to(device)
@@ -100,6 +115,9 @@ def check_xent(ops, design, classes, spread):
     # With 16-bit features each residual is rounded, to 11 bits or so, before the rows are averaged.
     error = 2e-3 / rows**0.5 if design.rounding else 2e-6 * spread
     assert_close(gradient.double(), true_gradient, rtol=0, atol=error + noise / rows**0.5)
+    shares = torch.rand(3, rows).to(weights) / rows
+    doubt, true_doubt = (own.doubt_moments(design, shares, weights, cells) for own in (ops, REFERENCE))
+    assert_close(doubt, true_doubt, rtol=0, atol=(1e-5 * spread + 30 * design.rounding) * (1 + float(true_doubt.max())))
     margins = REFERENCE.margins(design, labels, weights.double(), cells)
     assert_close(ops.margins(design, labels, weights, cells).double(), margins, rtol=0, atol=1e-5 * spread + 10 * noise)
 
@@ -128,13 +146,14 @@ def test_int16_sums_hold_the_worst_case(width):
     assert_close(ops.softmax_xent(*arguments), REFERENCE.softmax_xent(*arguments), rtol=1e-3, atol=1e-6)
 
 
-def test_long_weights_are_not_rounded_to_int16():
+@pytest.mark.parametrize(("size", "asked"), [(9, False), (1, True)])
+def test_weights_are_not_rounded_to_int16_if_they_are_long_or_on_request(size, asked):
     pytest.importorskip("numba")
     torch.manual_seed(0)
     ops = operations("numba", torch.device("cpu"))
-    design, weights = design_of(ops, torch.randn(1, 99, 200), torch.int16), 9 * torch.randn(1, 5, 201)
-    arguments = design, torch.randint(5, (99,)), weights, torch.tensor([0])
-    assert_close(ops.margins(*arguments), REFERENCE.margins(*arguments), rtol=0, atol=3e-4)
+    design, weights = design_of(ops, torch.randn(1, 99, 200), torch.int16), size * torch.randn(1, 5, 201)
+    arguments = replace(design, exact_weights=asked), torch.randint(5, (99,)), weights, torch.tensor([0])
+    assert_close(ops.margins(*arguments), REFERENCE.margins(*arguments), rtol=0, atol=3e-5 * size)
 
 
 @pytest.mark.parametrize(("rows", "width", "classes"), [(150, 64, 17), (70, 70, 40)])

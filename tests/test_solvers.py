@@ -81,7 +81,7 @@ def test_a_penalty_too_weak_for_fp16(backend, device):
     assert_softmax_optimal(X, labels, SoftmaxProbe(1e-7, backend).fit(X.to(device), labels))
 
 
-@pytest.mark.parametrize("rows", [300, 1100])
+@pytest.mark.parametrize("rows", [30, 300, 1100])
 def test_wide_correlated_cells(rows):
     """Too wide for every eigenvector: with fewer rows than features, and with more."""
     torch.manual_seed(0)
@@ -110,6 +110,16 @@ def test_random_problems(seed, case, exponent):
     X, labels, target = make_case(case, seed)
     assert_softmax_optimal(X, labels, SoftmaxProbe(10**exponent).fit(X, labels))
     assert_ridge_optimal(X, target, RidgeProbe(10**exponent).fit(X, target))
+
+
+@pytest.mark.parametrize("l2", [1e-3, 1e-9])
+@pytest.mark.parametrize("rows", [200, 900])
+def test_wide_ridge_weights_are_exact_to_a_thousandth(rows, l2):
+    torch.manual_seed(0)
+    X, target = (torch.randn(rows, 300) / torch.arange(1, 301)) @ torch.randn(300, 300), torch.randn(rows)
+    exact = Ridge(rows * l2, solver="svd").fit(StandardScaler().fit_transform(host(X)), host(target)).coef_
+    ours = host(RidgeProbe(l2).fit(X, target).coef_) * host(X).std(0)
+    assert numpy.linalg.norm(ours - exact) < 1e-3 * numpy.linalg.norm(exact)
 
 
 def test_ridge_predictions_survive_a_nearly_singular_system(backend, device):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,6 +16,7 @@ from lingprobe_kernels.gelu import reference as gelu
 from lingprobe_kernels.kv_step import reference as kv_step
 from lingprobe_kernels.moments import reference as moments
 from lingprobe_kernels.moments import tuned as tuned_moments
+from lingprobe_kernels.projection import reference as projection
 from lingprobe_kernels.ridge import reference as ridge
 from lingprobe_kernels.ridge import tuned as tuned_ridge
 from lingprobe_kernels.softmax_xent import reference as xent
@@ -39,6 +41,8 @@ class Operations:
     standardise: Callable[[Tensor, Tensor, Tensor, Tensor, design.Design], None]
     softmax_xent: Callable[[design.Design, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
     margins: Callable[[design.Design, Tensor, Tensor, Tensor], Tensor]
+    doubt_moments: Callable[[design.Design, Tensor, Tensor, Tensor], Tensor]
+    project: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     frozen_product: Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]
     gelu: Callable[[Tensor], tuple[Tensor, Tensor]]
     cache_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, attention.Scoring], Tensor]
@@ -58,6 +62,8 @@ _REFERENCE = Operations(
     standardise=design.standardise,
     softmax_xent=xent.softmax_xent,
     margins=xent.margins,
+    doubt_moments=xent.doubt_moments,
+    project=projection.project,
     frozen_product=product.frozen_product,
     cache_attention=attention.cache_attention,
     cache_attention_backward=attention.cache_attention_backward,
@@ -73,6 +79,7 @@ _TORCH = replace(
     ridge_solve=tuned_ridge.ridge_solve,
     softmax_xent=tuned_xent.softmax_xent,
     margins=tuned_xent.margins,
+    doubt_moments=tuned_xent.doubt_moments,
     steering_loss=tuned_steering_loss.steering_loss,
 )
 
@@ -90,6 +97,7 @@ def operations(backend: str, device: torch.device) -> Operations:
     return _triton(device) if backend == "triton" else _numba(device)
 
 
+@cache
 def _numba(device: torch.device) -> Operations:
     if device.type != "cpu":
         raise BackendError(f"the numba backend runs on the CPU, but the data is on {device}")
@@ -99,10 +107,11 @@ def _numba(device: torch.device) -> Operations:
     from lingprobe_kernels.gelu.fused_loop import gelu
     from lingprobe_kernels.kv_step.fused_loop import kv_step
     from lingprobe_kernels.moments.fused_loop import moments
-    from lingprobe_kernels.softmax_xent.fused_loop import margins, softmax_xent
+    from lingprobe_kernels.projection.fused_loop import project
+    from lingprobe_kernels.softmax_xent.fused_loop import doubt_moments, margins, softmax_xent
     from lingprobe_kernels.steering_loss.fused_loop import steering_loss
 
-    probing = moments, variances, standardise, softmax_xent, margins
+    probing = moments, variances, standardise, softmax_xent, margins, doubt_moments, project
     loops = frozen_product, gelu, cache_attention, cache_attention_backward, kv_step, steering_loss
     return replace(_overriding(_TORCH, "numba", *probing, *loops), feature_dtype=torch.int16)
 

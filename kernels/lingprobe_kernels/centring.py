@@ -8,11 +8,9 @@ from torch import Tensor
 from lingprobe_kernels.memory import allocate, piece_size
 
 
-def centred_pieces(
-    features: Tensor, rows: Tensor, centre: Tensor, most_rows: int | None = None
-) -> Iterator[tuple[slice, Tensor]]:
+def centred_pieces(features: Tensor, rows: Tensor, centre: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """`features[rows] - centre` as (which of `rows`, [r, cells, width]). Each piece overwrites the last."""
-    step = min(max(piece_size(features.device) // centre.numel(), 1), most_rows or len(rows), len(rows))
+    step = min(max(piece_size(features.device) // centre.numel(), 1), len(rows))
     centred = allocate((step, *centre.shape), centre.dtype, centre.device)
     gathered = centred if features.dtype == centre.dtype else torch.empty_like(centred, dtype=features.dtype)
     consecutive = features.is_cpu and bool((rows.diff() == 1).all())

@@ -1,6 +1,7 @@
 """What the two probes share: reading a grid of features, and publishing a grid of results."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,10 +14,13 @@ from lingprobe.errors import InputError
 from lingprobe.estimators.arrays import in_kind
 from lingprobe.estimators.labels import number_classes, to_labels
 from lingprobe.estimators.slabs import Slabs
+from lingprobe.solvers.features import Features
 from lingprobe.solvers.grid import ProbeGrid
 
 
 class GridProbe(BaseEstimator):
+    backend: str
+
     @staticmethod
     def _read_groups(groups: Any, slabs: Slabs) -> Tensor:
         if groups is None:
@@ -31,6 +35,11 @@ class GridProbe(BaseEstimator):
                 f"each row of X has shape {slabs.row_shape}, but the probe was fitted on {self._row_shape}"
             )
         return slabs
+
+    def _apply(self, method: Callable[[ProbeGrid, Features, str], Tensor], slabs: Slabs) -> Tensor:
+        # A probe fitted on one device may be applied on another, where its back end cannot run.
+        backend = self.backend if slabs.device == self._probes.l2.device else "auto"
+        return slabs.apply(self._probes, method, backend)
 
     def _publish(self, probes: ProbeGrid, row_shape: tuple[int, ...], X: Any, one_output: bool = False) -> None:
         self._probes, self._row_shape, self.n_features_in_ = probes, row_shape, row_shape[-1]

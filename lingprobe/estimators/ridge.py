@@ -39,7 +39,7 @@ class RidgeProbe(MultiOutputMixin, RegressorMixin, GridProbe):
     def predict(self, X: Any) -> Any:
         """[rows, *grid], or [rows, *grid, k]"""
         slabs = self._read_fitted(X)
-        outputs = slabs.apply(self._probes, ProbeGrid.outputs).to(self._probes.slopes.dtype)
+        outputs = self._apply(ProbeGrid.outputs, slabs).to(self._probes.slopes.dtype)
         return in_kind(self._per_row(outputs[..., 0] if self._one_target else outputs), X)
 
     def score(self, X: Any, y: Any) -> Any:
@@ -48,7 +48,7 @@ class RidgeProbe(MultiOutputMixin, RegressorMixin, GridProbe):
         targets, fitted = _read_targets(y, slabs).reshape(slabs.rows, -1), self._probes.offsets.shape[1]
         if targets.shape[1] != fitted:
             raise InputError(f"y has {targets.shape[1]} targets, but the probe was fitted on {fitted}")
-        return self._scores(r2(slabs.apply(self._probes, ProbeGrid.outputs), targets), X)
+        return self._scores(r2(self._apply(ProbeGrid.outputs, slabs), targets), X)
 
 
 def _read_targets(y: Any, slabs: Slabs) -> Tensor:

@@ -34,11 +34,13 @@ class Slabs:
     def fit(self, solver: Callable[[Features], ProbeGrid]) -> ProbeGrid:
         return ProbeGrid.join([solver(features) for features in _slabs(self._array)])
 
-    def apply(self, probes: ProbeGrid, method: Callable[[ProbeGrid, Features], Tensor]) -> Tensor:
+    def apply(self, probes: ProbeGrid, method: Callable[[ProbeGrid, Features, str], Tensor], backend: str) -> Tensor:
         """`method` gives [rows, cells, ...]."""
         probes, first, parts = probes.to(self.device), 0, []
         for features in _slabs(self._array):
-            parts.append(method(probes.select(torch.arange(features.cells, device=self.device) + first), features))
+            is_whole = features.cells == len(probes.l2)
+            own = probes if is_whole else probes.select(torch.arange(features.cells, device=self.device) + first)
+            parts.append(method(own, features, backend))
             first += features.cells
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 

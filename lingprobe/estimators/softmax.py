@@ -49,18 +49,18 @@ class SoftmaxProbe(ClassifierMixin, GridProbe):
     def predict(self, X: Any) -> Any:
         """[rows, *grid]. Labels that are not numbers come back in a NumPy array."""
         slabs = self._read_fitted(X)
-        return self._labels(self._per_row(slabs.apply(self._probes, ProbeGrid.top_classes)), X)
+        return self._labels(self._per_row(self._apply(ProbeGrid.top_classes, slabs)), X)
 
     def predict_proba(self, X: Any) -> Any:
         """[rows, *grid, classes]"""
         slabs = self._read_fitted(X)
-        return in_kind(self._per_row(slabs.apply(self._probes, ProbeGrid.outputs).softmax(2)), X)
+        return in_kind(self._per_row(self._apply(ProbeGrid.outputs, slabs).softmax(2)), X)
 
     def score(self, X: Any, y: Any) -> Any:
         """Accuracy, [*grid], or a float where there is no grid. A class unseen in training counts as missed."""
         slabs = self._read_fitted(X)
         truth = look_up(to_labels(y, "y", slabs.rows), self._classes)
-        return self._scores(accuracy(slabs.apply(self._probes, ProbeGrid.top_classes), truth.to(slabs.device)), X)
+        return self._scores(accuracy(self._apply(ProbeGrid.top_classes, slabs), truth.to(slabs.device)), X)
 
     def _labels(self, numbers: torch.Tensor, X: Any) -> Any:
         if self._classes.dtype.kind not in "bif" and self._classes.dtype != numpy.uint8:

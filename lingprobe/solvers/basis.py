@@ -8,13 +8,13 @@ from torch import Tensor
 from lingprobe.solvers.per_cell import PerCell
 from lingprobe_kernels.matmul import batched_product
 
-# Beyond these sizes, finding every eigenvector costs more than the iterations that the weaker ones save.
-_MOST_EIGENVECTORS, _MOST_SPANNING_ROWS = 256, 1024
+# In a wider cell, finding every eigenvector costs more than the iterations that the weaker ones save.
+_MOST_EIGENVECTORS = 256
 
 
 @dataclass(frozen=True)
 class Eigenvectors(PerCell):
-    axes: Tensor  # [cells, width, rank]
+    axes: Tensor  # [cells, width, width]
 
     def coordinates(self, vectors: Tensor) -> Tensor:
         return batched_product(vectors, self.axes)
@@ -40,30 +40,23 @@ class Reflections(PerCell):
 Basis = Eigenvectors | Reflections
 
 
-def basis_for(rows: Tensor, deviations: Tensor) -> Basis:
-    """Both are [cells, n, width]. The Gram matrix of `deviations` is the covariance to take apart."""
-    _, count, width = rows.shape
-    if count < width and count <= _MOST_SPANNING_ROWS:  # so few are all the rows, whose span holds the optimum
-        return Eigenvectors(_within(deviations, rows.mT))
+def basis_for(deviations: Tensor) -> Basis:
+    """The Gram matrix of `deviations`, [cells, n, width], is the covariance to take apart."""
+    _, rows, width = deviations.shape
     if width <= _MOST_EIGENVECTORS:
         return Eigenvectors(_eigenvectors(deviations))
-    return _completed(_leading_eigenvectors(deviations, min(max(width // 8, 64), _MOST_EIGENVECTORS)))
+    return _completed(_leading_eigenvectors(deviations, min(max(width // 8, 64), _MOST_EIGENVECTORS, rows)))
 
 
 def _eigenvectors(deviations: Tensor) -> Tensor:
     return torch.linalg.eigh(batched_product(deviations.mT.contiguous(), deviations)).eigenvectors
 
 
-def _within(deviations: Tensor, columns: Tensor) -> Tensor:
-    """The nearest thing to eigenvectors in the span of `columns`."""
-    span = torch.linalg.qr(columns).Q
-    return batched_product(span, _eigenvectors(batched_product(deviations, span)))
-
-
 def _leading_eigenvectors(deviations: Tensor, count: int) -> Tensor:
     """By one step of subspace iteration from a few of the rows."""
     start = torch.linalg.qr(deviations[:, :: deviations.shape[1] // count][:, :count].mT).Q
-    return _within(deviations, batched_product(batched_product(deviations, start).mT.contiguous(), deviations).mT)
+    span = torch.linalg.qr(batched_product(batched_product(deviations, start).mT.contiguous(), deviations).mT).Q
+    return batched_product(span, _eigenvectors(batched_product(deviations, span)))
 
 
 def _completed(leading: Tensor) -> Reflections:

@@ -8,27 +8,28 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lingprobe.solvers.basis import Basis, basis_for
 from lingprobe.solvers.per_cell import PerCell
+from lingprobe_kernels import Operations
 from lingprobe_kernels.design.reference import Design
 from lingprobe_kernels.matmul import batched_product
-from lingprobe_kernels.memory import piece_size
 
 # The share of the overall spread added to each class's, against directions that its few rows miss.
-_SHRINKAGE = 0.05
+_SHRINKAGE = 0.02
 _LEAST_CURVATURE = 1e-7
-_LOWEST_LOG_ODDS = -30.0
+_LEAST_SPREAD = 1e-6
 
 
 def sample_size(rows: int, width: int, classes: int) -> int:
-    return min(rows, max(2048, min(3 * width, 4096), 16 * classes))
+    return min(rows, max(min(max(rows // 8, 32 * classes), 2048), 512, min(3 * width, 4096), 16 * classes))
 
 
 @dataclass(frozen=True)
 class ClassDiagonal(PerCell):
-    centres: Tensor  # [cells, classes, rank + 1], with 0 in the intercept's place
-    inverse: Tensor  # [cells, classes, rank + 1]
+    centres: Tensor  # [cells, classes, width + 1], with 0 in the intercept's place
+    inverse: Tensor  # [cells, classes, width + 1]
 
     def __call__(self, gradient: Tensor) -> Tensor:
         gradient = gradient.view_as(self.inverse)
@@ -40,32 +41,24 @@ class ClassDiagonal(PerCell):
 
 @dataclass(frozen=True)
 class RowSample:
-    rows: Tensor  # [cells, sample, rank], in the basis
-    weights: Tensor  # [cells, 1, sample], summing to about 1
-    spread: Tensor  # [cells, 1, rank]: the within-class variance along each axis
+    operations: Operations
+    rows: Design  # [cells, sample, width], in the basis, each axis divided by its `deviation`
+    weights: Tensor  # [cells, sample], summing to about 1
+    deviation: Tensor  # [cells, 1, width]: within the classes
 
     def preconditioner(self, cells: Tensor, weights: Tensor, floor: Tensor) -> ClassDiagonal:
         """For the listed cells at these weights. `floor`, [cells, classes, 1], is added to the diagonal."""
-        _, size, rank = self.rows.shape
-        step = max(piece_size(cells.device) // (size * (rank + weights.shape[1])), 1)
-        parts = map(self._curvature, cells.split(step), weights.split(step))
-        total, centres, spread = map(torch.cat, zip(*parts, strict=True))
-        diagonal = total * (spread + _SHRINKAGE * self.spread[cells]) + floor
-        return ClassDiagonal(torch.nn.functional.pad(centres, (0, 1)), 1 / torch.cat([diagonal, total], dim=2))
-
-    def _curvature(self, cells: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each class's total doubt, p(1 - p), and the mean and variance of the rows weighted by it."""
-        rows = self.rows.index_select(0, cells) if len(cells) > 1 else self.rows[int(cells)][None]
-        logits = batched_product(weights[..., :-1].contiguous(), rows.mT).add_(weights[..., -1:])
-        probabilities = logits.sub_(logits.amax(1, keepdim=True)).clamp_min_(_LOWEST_LOG_ODDS).exp_()
-        probabilities /= probabilities.sum(1, keepdim=True)
-        doubt = probabilities.addcmul_(probabilities, probabilities, value=-1).mul_(self.weights[cells])
-        total = doubt.sum(2, keepdim=True) + _LEAST_CURVATURE
-        centres = batched_product(doubt, rows) / total
-        return total, centres, (batched_product(doubt, rows.square()) / total - centres.square()).clamp_min(0)
+        deviation, width = self.deviation[cells], weights.shape[2] - 1
+        rescaled = weights * pad(deviation, (0, 1), value=1.0)
+        sums = self.operations.doubt_moments(self.rows, self.weights, rescaled, cells)
+        total = sums[..., -1:] + _LEAST_CURVATURE
+        centres, squares = (sums[..., :-1] / total).split(width, dim=2)
+        spread = squares.addcmul_(centres, centres, value=-1).clamp_min_(0).add_(_SHRINKAGE).mul_(deviation.square())
+        diagonal = torch.cat([torch.addcmul(floor, total, spread), total], dim=2)
+        return ClassDiagonal(pad(centres * deviation, (0, 1)), diagonal.reciprocal_())
 
 
-def sample_rows(design: Design, labels: Tensor, classes: int) -> tuple[Basis, RowSample]:
+def sample_rows(ops: Operations, design: Design, labels: Tensor, classes: int) -> tuple[Basis, RowSample]:
     """A basis for each cell's weights, and the sample in that basis."""
     (cells, count, width), device = design.values.shape, labels.device
     class_sizes = labels.bincount(minlength=classes)
@@ -88,8 +81,12 @@ def sample_rows(design: Design, labels: Tensor, classes: int) -> tuple[Basis, Ro
     means = batched_product(membership, rows) / shares.clamp_min(torch.finfo(rows.dtype).tiny)
     own_means = means.flatten(0, 1)[row_labels + classes * torch.arange(cells, device=device)[:, None]]
     deviations = torch.sub(rows, own_means, out=own_means).mul_(weights.sqrt()[..., None])
-    basis = basis_for(rows, deviations)
-    rows, weights = basis.coordinates(rows), weights[:, None]
-    squares = torch.square(rows, out=deviations[..., : rows.shape[2]])
-    spread = weights @ squares - shares.mT @ basis.coordinates(means).square()
-    return basis, RowSample(rows, weights, spread.clamp_min(0))
+    basis = basis_for(deviations)
+    rows = basis.coordinates(rows)
+    squares = torch.square(rows, out=deviations)
+    spread = weights[:, None] @ squares - shares.mT @ basis.coordinates(means).square()
+    deviation = spread.clamp_min(_LEAST_SPREAD).sqrt()
+    sample = Design.empty(cells, size, width, design.values.dtype if design.units is not None else rows.dtype, device)
+    every_row, scale = torch.arange(size, device=device), deviation[:, 0].reciprocal()
+    ops.standardise(rows.transpose(0, 1), every_row, torch.zeros_like(scale), scale, sample)
+    return basis, RowSample(ops, sample, weights, deviation)

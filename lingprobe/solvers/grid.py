@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lingprobe.backend import operations_for
 from lingprobe.solvers.features import Features
 from lingprobe.solvers.per_cell import CellRecord
-from lingprobe_kernels.matmul import batched_product, full_precision
+from lingprobe_kernels.matmul import full_precision
 from lingprobe_kernels.memory import piece_size
 
 _ROWS_PER_PRODUCT = 1024
-_ROWS_FOR_ONE_OUTPUT = 64  # bound by memory, which is read fastest in whole rows
 
 
 @dataclass(frozen=True)
@@ -31,37 +31,41 @@ class ProbeGrid(CellRecord):
         """The offsets for uncentred features."""
         return (self.offsets - (self.slopes.double() @ self.centre.double()[..., None])[..., 0]).to(self.slopes)
 
-    def outputs(self, features: Features) -> Tensor:
+    def outputs(self, features: Features, backend: str = "auto") -> Tensor:
         """[rows, cells, outputs]"""
         result = self.offsets.new_empty(len(features.rows), *self.offsets.shape)
-        for rows, cells, piece in self._pieces(features):
+        for rows, cells, piece in self._pieces(features, backend):
             result[rows, cells] = piece.permute(2, 0, 1)
         return result
 
-    def top_classes(self, features: Features) -> Tensor:
+    def top_classes(self, features: Features, backend: str = "auto") -> Tensor:
         """[rows, cells]: the first largest output, without ever holding all of them."""
         result = features.rows.new_empty(features.cells, len(features.rows))
-        for rows, cells, piece in self._pieces(features):
+        for rows, cells, piece in self._pieces(features, backend):
             result[cells, rows] = piece.max(1).indices
         return result.T
 
     def probabilities(self, features: Features, labels: Tensor) -> Tensor:
         """[rows, cells]: of each row's own label."""
         result = self.offsets.new_empty(features.cells, len(features.rows))
-        for rows, cells, piece in self._pieces(features):
+        for rows, cells, piece in self._pieces(features, "auto"):
             result[cells, rows] = piece.softmax(1).gather(1, labels[rows].expand(len(piece), 1, -1))[:, 0]
         return result.T
 
-    def _pieces(self, features: Features) -> Iterator[tuple[slice, slice, Tensor]]:
+    def _pieces(self, features: Features, backend: str) -> Iterator[tuple[slice, slice, Tensor]]:
         """(which rows, which cells, their outputs as [cells, outputs, rows])"""
         dtype = torch.promote_types(features.dtype, self.centre.dtype)
-        at_once = _ROWS_PER_PRODUCT if self.slopes.shape[1] > 1 else _ROWS_FOR_ONE_OUTPUT
-        step = max(piece_size(self.centre.device) // (at_once * features.width), 1)
+        size, outputs = piece_size(self.centre.device), self.slopes.shape[1]
+        is_small = len(features.rows) * self.centre.numel() < size  # not worth loading compiled code for
+        project = operations_for("torch" if is_small else backend, self.centre.device).project
+        step = max(size // (_ROWS_PER_PRODUCT * max(features.width, outputs)), 1)
         for first in range(0, features.cells, step):
             cells = slice(first, first + step)
-            group = features.select(cells)
-            for rows, centred in group.centred(self.centre[cells].to(dtype)):
-                with full_precision(centred.device):
-                    piece = batched_product(self.slopes[cells], centred.permute(1, 2, 0).to(self.slopes.dtype))
+            group, centre = features.select(cells), self.centre[cells].to(dtype)
+            at_once = max(size // (group.cells * outputs), 1)
+            for start in range(0, len(group.rows), at_once):
+                rows = slice(start, start + at_once)
+                with full_precision(centre.device):
+                    piece = project(group.values, group.rows[rows], centre, self.slopes[cells])
                 group.require_finite(piece[:, 0].sum())
                 yield rows, cells, piece + self.offsets[cells, :, None]

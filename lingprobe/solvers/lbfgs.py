@@ -12,9 +12,11 @@ from torch import Tensor
 from lingprobe.solvers.per_cell import PerCell
 
 _MEMORY = 6
-_REFRESH_EVERY = 32
+_REFRESH_EVERY = 16
 # Curvature changes fastest just after a cold start.
-_COLD_REFRESHES, _WARM_REFRESHES = (1, 2, 4, 8, 16), (2, 8, 16)
+_COLD_REFRESHES, _WARM_REFRESHES = (1, 2, 4, 8), (2, 8)
+# A longer run ends on gradients so small that the rounding of a quick evaluation would drown them.
+_LONGEST_QUICK_RUN = 112
 _SUFFICIENT_DECREASE = 1e-4
 _LOSS_NOISE = 1e-6
 
@@ -27,6 +29,7 @@ class Preconditioner(Protocol):
 class Problem(Protocol):
     def evaluate(self, point: Tensor) -> tuple[Tensor, Tensor]: ...
     def preconditioner(self, point: Tensor, gradient: Tensor) -> Preconditioner: ...
+    def sharpened(self) -> Self: ...
     def select(self, cells: Tensor) -> Self: ...
 
 
@@ -87,6 +90,7 @@ class _State(PerCell):
     gradient: Tensor
     step_length: Tensor
     earlier_iterations: Tensor
+    gap: Tensor
     history: _History
 
 
@@ -98,14 +102,17 @@ def minimize(problem: Problem, start: Solution, tolerance: float, max_iter: int)
     result = Solution.starting_at(start.point.clone())
     value, gradient = problem.evaluate(start.point)
     cells, ones = torch.arange(len(value), device=value.device), torch.ones_like(gradient[:, :1])
-    state = _State(cells, start.point, value, gradient, ones, start.iterations, _History.empty(gradient))
+    state = _State(cells, start.point, value, gradient, ones, start.iterations, 0 * value, _History.empty(gradient))
     early_refreshes = _WARM_REFRESHES if start.iterations.any() else _COLD_REFRESHES
     iteration = 0
     while True:
         if iteration % _REFRESH_EVERY == 0 or iteration in early_refreshes:
             preconditioner = problem.preconditioner(state.point, state.gradient)
+        if iteration == _LONGEST_QUICK_RUN:
+            problem = problem.sharpened()
         direction = -state.history.solve(state.gradient, preconditioner)
-        converged = _gap_bound(state.gradient, direction, state.earlier_iterations + iteration) < tolerance
+        state.gap = _gap_bound(state, direction, state.earlier_iterations + iteration)
+        converged = state.gap < tolerance
         finished = converged | (iteration >= max_iter)
         if finished.any():
             result.point[state.cells], result.iterations[state.cells] = state.point, iteration
@@ -118,13 +125,15 @@ def minimize(problem: Problem, start: Solution, tolerance: float, max_iter: int)
         iteration += 1
 
 
-def _gap_bound(gradient: Tensor, direction: Tensor, iterations: Tensor) -> Tensor:
+def _gap_bound(state: _State, direction: Tensor, iterations: Tensor) -> Tensor:
     """How far above its minimum an objective may still be.
 
     Half of gᵀH⁻¹g is the gap if H is the true Hessian. The estimate of H misses the flattest directions, the more so
     the worse a problem is conditioned, which shows in the iterations it has needed. Hence the growing margin.
+    In a long run the estimate also dips now and then, so it may not fall much faster than the run has converged.
     """
-    return _dot(gradient, direction)[:, 0].abs() / 2 * (40 + 3 * iterations)
+    estimate = _dot(state.gradient, direction)[:, 0].abs() / 2 * (40 + 3 * iterations)
+    return torch.maximum(estimate, state.gap * (1 - 30 / iterations).clamp(0, 0.8))
 
 
 def _try_step(problem: Problem, preconditioner: Preconditioner, state: _State, step: Tensor, slot: int) -> None:

@@ -15,9 +15,6 @@ from lingprobe_kernels import Operations
 from lingprobe_kernels.matmul import full_precision
 
 _PATH = tuple(10 ** (step / 2) for step in range(-10, 5))
-# What rounding does to an entry of a correlation matrix summed in fp32, and what the weights may lose by it.
-_FP32_NOISE = 2e-7
-_WEIGHT_ERROR = 1e-3
 
 
 def fit_ridge(
@@ -70,8 +67,7 @@ def _fit(
         excess, best = system.held_out_excess(path).min(1)
         l2 = path.gather(1, best[:, None])[:, 0]
         validation = -excess / targets[row_sets[1]].double().var(0, correction=0).sum()
-    slopes, offsets, magnification = system.solve(l2)
-    accurate = magnification * _FP32_NOISE * torch.finfo(dtype).eps / torch.finfo(torch.float32).eps < _WEIGHT_ERROR
+    slopes, offsets, accurate = system.solve(l2)
     slopes, offsets = (slopes * unit).to(dtype), offsets * unit + target_centre
     return ProbeGrid(centre, slopes, offsets, l2, torch.ones_like(l2, dtype=torch.long), accurate, validation)
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lingprobe.solvers.features import Features
+from lingprobe.solvers.refinement import refined_solution
 from lingprobe_kernels import Operations
 from lingprobe_kernels.design.reference import Design
 from lingprobe_kernels.matmul import batched_product
@@ -21,11 +22,11 @@ class DualSystem:
         ops.standardise(features.values, features.rows, centre, self._scale.to(centre.dtype), design)
         self._mean = design.values.mean(1, keepdim=True)
         self._rows = design.values.sub_(self._mean)
-        self._products = batched_product(self._rows, self._rows.mT).double()
+        self._products = batched_product(self._rows, self._rows.mT)
 
     def held_out_excess(self, path: Tensor) -> Tensor:
         kept, held = self._row_sets
-        products = self._products[:, :, kept]
+        products = self._products[:, :, kept].double()
         products -= products[:, kept].mean(1, keepdim=True)
         products -= products.mean(2, keepdim=True)
         targets = self._targets - self._targets[kept].mean(0)
@@ -36,12 +37,16 @@ class DualSystem:
         return (errors - targets[held].var(0, correction=0).sum()).nan_to_num(torch.inf)
 
     def solve(self, l2: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        cells, count, width = self._rows.shape
-        noise = torch.randn(count, 1, generator=torch.Generator().manual_seed(0)).to(self._targets)
-        sides = torch.cat([self._targets, noise * (width / count)], dim=1)
+        cells, count, _ = self._rows.shape
+        sides = (self._targets - self._targets.mean(0)).expand(cells, -1, -1)
+
+        def weights(shares: Tensor) -> Tensor:
+            return (shares.mT.to(self._rows.dtype) @ self._rows) / count
+
+        def residual(shares: Tensor) -> Tensor:
+            return sides - (weights(shares) @ self._rows.mT).mT - shares.mean(1, keepdim=True)
+
         # Centred rows sum to zero. The constant lifts that direction's eigenvalue, and changes no solution.
-        system = (self._products + 1) / count
-        solved = self._ops.ridge_solve(system, (sides - sides.mean(0)).expand(cells, -1, -1), l2[:, None])[:, 0]
-        weights = batched_product(solved[..., :-1].mT.to(self._rows.dtype), self._rows).double() / count
-        offsets = self._targets.mean(0) - (weights * self._mean).sum(2)
-        return weights * self._scale[:, None], offsets, solved[..., -1].norm(dim=1)
+        shares, accurate = refined_solution((self._products + 1).div_(count), l2, sides, residual)
+        found = weights(shares).double()
+        return found * self._scale[:, None], self._targets.mean(0) - (found * self._mean).sum(2), accurate

@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from lingprobe.solvers.features import Features
+from lingprobe.solvers.refinement import refined_solution
 from lingprobe_kernels import Operations
+from lingprobe_kernels.memory import allocate
+
+# For wider cells, a second pass over the features costs less than factorising in fp64.
+_WIDEST_UNREFINED = 256
+# What rounding does to an entry of a correlation matrix, and what the weights may lose by it.
+_NOISE_OVER_EPSILON = 1.7
+_WEIGHT_ERROR = 1e-3
 
 
 @dataclass(frozen=True)
@@ -27,10 +35,11 @@ class _Sums:
     def variances(self) -> Tensor:
         return self.gram.diagonal(dim1=1, dim2=2) / self.targets[-1] - self.means()[0][..., 0].square()
 
-    def covariances(self, scale: Tensor) -> tuple[Tensor, Tensor]:
+    def covariances(self, scale: Tensor, dtype: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:
         """Of the features, multiplied by `scale`, with each other and with the targets."""
         (x_mean, y_mean), count, column = self.means(), float(self.targets[-1]), scale[..., None]
-        gram = torch.baddbmm(self.gram, x_mean, x_mean.mT, beta=1 / count, alpha=-1).mul_(column).mul_(column.mT)
+        gram, mean, factor = allocate(self.gram.shape, dtype, scale.device), x_mean.to(dtype), column.to(dtype)
+        gram.copy_(self.gram).mul_(factor / count).addcmul_(mean * factor, mean.mT, value=-1).mul_(factor.mT)
         return gram, (self.cross[..., :-1] / count - x_mean * y_mean) * column
 
 
@@ -45,6 +54,7 @@ class PrimalSystem:
             return _Sums(*ops.moments(features.values, features.rows[rows], centre, columns), columns.double().sum(0))
 
         self._ops, self._sums = ops, [sums(rows) for rows in row_sets]
+        self._features, self._centre, self._targets = features, centre, targets
         self._total = sum(self._sums[1:], self._sums[0])
         self._scale = features.inverse_deviation(self._total.variances())
 
@@ -60,10 +70,30 @@ class PrimalSystem:
         return (scatter + bias.square()).unflatten(1, (steps, -1)).sum(2).nan_to_num(torch.inf)
 
     def solve(self, l2: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The slopes, the offsets, and how much the system magnifies rounding, which solving for noise shows."""
-        scale = self._scale
-        gram, cross = self._total.covariances(scale)
-        noise = torch.randn(scale.shape[1], generator=torch.Generator().manual_seed(0)).to(scale) * (scale > 0)
-        solved = self._ops.ridge_solve(gram, torch.cat([cross, noise[..., None]], dim=2), l2[:, None])[:, 0]
-        slopes, (x_mean, y_mean) = (solved[..., :-1] * scale[..., None]).mT, self._total.means()
-        return slopes, y_mean - (slopes @ x_mean)[..., 0], solved[..., -1].norm(dim=1)
+        """The slopes, the offsets, and for each cell whether they are accurate."""
+        scale, dtype = self._scale, self._centre.dtype
+        if scale.shape[1] > _WIDEST_UNREFINED:
+            gram, cross = self._total.covariances(scale, dtype)
+            weights, accurate = refined_solution(gram, l2, cross, self._residual)
+        else:
+            gram, cross = self._total.covariances(scale)
+            # Solving for random noise too shows how much the system magnifies the rounding in its moments.
+            noise = torch.randn(scale.shape[1], generator=torch.Generator().manual_seed(0)).to(scale) * (scale > 0)
+            solved = self._ops.ridge_solve(gram, torch.cat([cross, noise[..., None]], dim=2), l2[:, None])[:, 0]
+            weights = solved[..., :-1]
+            accurate = solved[..., -1].norm(dim=1) * _NOISE_OVER_EPSILON * torch.finfo(dtype).eps < _WEIGHT_ERROR
+        return *self._probe(weights), accurate
+
+    def _probe(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        slopes, (x_mean, y_mean) = (weights * self._scale[..., None]).mT, self._total.means()
+        return slopes, y_mean - (slopes @ x_mean)[..., 0]
+
+    def _residual(self, weights: Tensor) -> Tensor:
+        """The covariance of the standardised features with the errors that these weights leave."""
+        slopes, offsets = (part.to(self._centre.dtype) for part in self._probe(weights))
+        sums, total = torch.zeros_like(weights.mT), torch.zeros_like(weights.mT[..., :1])
+        for rows, piece in self._features.centred(self._centre):
+            errors = (self._targets[rows].T - offsets[..., None]).baddbmm_(slopes, piece.permute(1, 2, 0), alpha=-1)
+            sums += errors @ piece.transpose(0, 1)
+            total += errors.sum(2, keepdim=True)
+        return (sums.mT - self._total.means()[0] * total.mT) * (self._scale[..., None] / len(self._targets))

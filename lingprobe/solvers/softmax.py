@@ -108,5 +108,5 @@ def _runs(numbers: list[int]) -> Iterator[slice]:
 
 def _bytes_per_cell(rows: int, width: int, classes: int, dtype: torch.dtype) -> int:
     sample = sample_size(rows, width, classes) * (3 * width + classes)
-    solver = (3 * min(rows, width, 1024) + 40 * classes) * width
+    solver = (3 * min(width, 256) + 40 * classes) * width
     return rows * width * dtype.itemsize + (sample + solver) * max(dtype.itemsize, 4)

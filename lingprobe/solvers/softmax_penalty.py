@@ -8,7 +8,7 @@ from lingprobe.solvers.softmax_problem import SoftmaxProblem
 
 _PATH = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 _FIRST = _PATH.index(1e-2)
-_LOOSE_TOLERANCE = 1e-2
+_LOOSE_TOLERANCE = 2e-2
 _GAIN_WORTH_A_STEP = 2e-4
 _MARGIN_SHARPNESS = 10.0
 _LOG_LOSS_WEIGHT = 2.0

@@ -27,7 +27,7 @@ class LabelledRows:
 
 @dataclass(frozen=True)
 class SoftmaxProblem(PerCell):
-    """A point is [cells, classes · (rank + 1)]: each class's weights in the basis, then its intercept."""
+    """A point is [cells, classes · (width + 1)]: each class's weights in the basis, then its intercept."""
 
     operations: Operations
     data: LabelledRows
@@ -38,9 +38,9 @@ class SoftmaxProblem(PerCell):
 
     @classmethod
     def of(cls, operations: Operations, data: LabelledRows) -> "SoftmaxProblem":
-        basis, sample = sample_rows(data.design, data.labels, data.classes)
-        cells = torch.arange(len(sample.rows), device=data.labels.device)
-        return cls(operations, data, cells, sample.rows.new_zeros(len(cells)), basis, sample)
+        basis, sample = sample_rows(operations, data.design, data.labels, data.classes)
+        cells = torch.arange(len(sample.weights), device=data.labels.device)
+        return cls(operations, data, cells, sample.weights.new_zeros(len(cells)), basis, sample)
 
     def penalised(self, l2: Tensor) -> "SoftmaxProblem":
         return replace(self, l2=l2.to(self.l2.dtype))
@@ -48,9 +48,12 @@ class SoftmaxProblem(PerCell):
     def on_rows(self, rows: slice) -> "SoftmaxProblem":
         return replace(self, data=self.data.part(rows))
 
+    def sharpened(self) -> "SoftmaxProblem":
+        return replace(self, data=replace(self.data, design=replace(self.data.design, exact_weights=True)))
+
     def prior(self) -> Tensor:
         """The point that ignores the features."""
-        point = self.l2.new_zeros(len(self.cells), self.data.classes, self.sample.rows.shape[2] + 1)
+        point = self.l2.new_zeros(len(self.cells), self.data.classes, self.sample.deviation.shape[2] + 1)
         log_sizes = self.data.labels.bincount(minlength=self.data.classes).clamp_min(0.01).log()
         point[..., -1] = log_sizes - log_sizes.mean()
         return point.flatten(1)
@@ -71,7 +74,7 @@ class SoftmaxProblem(PerCell):
 
     def preconditioner(self, point: Tensor, gradient: Tensor) -> ClassDiagonal:
         # Far from the optimum a full Newton step saturates the softmax, which takes dozens of steps to undo.
-        damping = _DAMPING * self.sample.rows.shape[2] ** 0.5 * self._by_class(gradient).norm(dim=2, keepdim=True)
+        damping = _DAMPING * self.sample.deviation.shape[2] ** 0.5 * self._by_class(gradient).norm(dim=2, keepdim=True)
         return self.sample.preconditioner(self.cells, self._by_class(point), self.l2[:, None, None] + damping)
 
     def _by_class(self, point: Tensor) -> Tensor:

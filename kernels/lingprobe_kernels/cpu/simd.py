@@ -187,6 +187,15 @@ def load_interleaved(builder: Any, first: Any, second: Any) -> Any:
     return builder.bitcast(_shuffle(builder, next(rows), next(rows), picks), _VECTOR)
 
 
+@_instruction(_vector(_vector))
+def square_int16(builder: Any, pairs: Any) -> Any:
+    """The square of each int16, over 2¹⁶."""
+    shorts, ints = ir.VectorType(_I16, 2 * LANES), ir.VectorType(_I32, 2 * LANES)
+    wide = builder.sext(builder.bitcast(pairs, shorts), ints)
+    high = builder.ashr(builder.mul(wide, wide), ir.Constant(ints, [16] * (2 * LANES)))
+    return builder.bitcast(builder.trunc(high, shorts), _VECTOR)
+
+
 def emit_bf16_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     """Each lane of `left` and `right` holds two bf16 numbers. Both products are added to that lane of `addend`."""
     if not HAS_BF16_PRODUCTS:
@@ -270,6 +279,13 @@ _define_operator(operator.truediv, "fdiv")
 @numba.njit(inline="always")
 def address(array: numpy.ndarray) -> int:
     return int(numpy.int64(array.ctypes.data))
+
+
+@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+def aligned(size: int) -> numpy.ndarray:
+    """Zeros that start at a multiple of `VECTOR`."""
+    buffer = numpy.zeros(size + LANES, numpy.float32)
+    return buffer[-address(buffer) % VECTOR // FLOAT :][:size]
 
 
 @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lingprobe_kernels.centring import centred_pieces
 from lingprobe_kernels.cpu import simd
-from lingprobe_kernels.cpu.rows import row_addresses, simd_readable
+from lingprobe_kernels.cpu.rows import ROWS_AHEAD, row_addresses, simd_readable
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, SHORT, load, load_up_to, splat, store
 from lingprobe_kernels.cpu.threads import inner, launch, share_of
 from lingprobe_kernels.design import reference
@@ -18,7 +18,6 @@ Array = numpy.ndarray
 # A row's unit is such that no span of its columns has a norm above `LONGEST`, which bounds the int32 sums.
 SPAN, LONGEST = 2 * LANES, 32700.0
 _ROWS_PER_SUM = 16  # in fp32, before they are added up in fp64
-_ROWS_AHEAD = 4
 
 
 def variances(features: Tensor, rows: Tensor, centre: Tensor) -> Tensor:
@@ -59,7 +58,7 @@ def _add_up(rows: Array, stride: int, centre: Array, sums: Array) -> None:
     (cells, width), partial = centre.shape, numpy.zeros(sums.size, numpy.float32)
     total, squares = sums.ravel(), sums[0].size * FLOAT
     for row in range(len(rows)):
-        out, ahead = simd.address(partial), rows[min(row + _ROWS_AHEAD, len(rows) - 1)]
+        out, ahead = simd.address(partial), rows[min(row + ROWS_AHEAD, len(rows) - 1)]
         for cell in range(cells):
             for column in range(0, width, LANES):
                 offset, count = cell * stride + column * FLOAT, min(LANES, width - column)
@@ -91,7 +90,7 @@ def _round_rows(own: range, rows: Array, stride: int, centre: Array, scale: Arra
     cells, width = centre.shape
     buffer = numpy.zeros(width + LANES, numpy.float32)
     for row in own:
-        ahead = rows[min(row + _ROWS_AHEAD, len(rows) - 1)]
+        ahead = rows[min(row + ROWS_AHEAD, len(rows) - 1)]
         for cell in range(cells):
             longest = numpy.float32(1e-20)
             for first in range(0, width, SPAN):

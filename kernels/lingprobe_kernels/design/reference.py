@@ -19,6 +19,7 @@ class Design:
 
     values: Tensor  # [cells, rows, width], each cell contiguous
     units: Tensor | None = None  # [cells, rows], for int16 values
+    exact_weights: bool = False  # forbids rounding the weights as coarsely as int16 values are
 
     @classmethod
     def empty(cls, cells: int, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> "Design":
@@ -39,7 +40,7 @@ class Design:
 
     def __getitem__(self, index: slice | Tensor | tuple[slice | Tensor, slice | Tensor]) -> "Design":
         """Some cells, or some cells and rows."""
-        return Design(self.values[index], None if self.units is None else self.units[index])
+        return Design(self.values[index], None if self.units is None else self.units[index], self.exact_weights)
 
     def floats(self) -> Tensor:
         values = self.values.to(self.dtype)

@@ -1,6 +1,7 @@
 """Moments on a CPU: neighbouring cells are read together, and only one triangle of tiles is multiplied."""
 
 import math
+from functools import reduce
 
 import numba
 import numpy
@@ -8,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lingprobe_kernels.cpu import simd
-from lingprobe_kernels.cpu.rows import row_addresses, simd_readable
-from lingprobe_kernels.cpu.simd import FLOAT, LANES, VECTOR, load_up_to, store
+from lingprobe_kernels.cpu.rows import centre_tiles, row_addresses, simd_readable
+from lingprobe_kernels.cpu.simd import FLOAT, LANES, VECTOR
 from lingprobe_kernels.cpu.threads import inner, launch
 from lingprobe_kernels.cpu.tile_product import multiply
 from lingprobe_kernels.moments import tuned
@@ -18,7 +19,7 @@ Array = numpy.ndarray
 
 _COLUMNS_AT_ONCE = 1024  # a page of each row; also the widest cell whose sums stay near the core
 _ROWS_PER_SUM = 4096  # in fp32, before they are added up in fp64
-_TILE = LANES * VECTOR  # bytes
+_LEAST_ROWS_PER_TASK = 8 * LANES
 
 
 def moments(features: Tensor, rows: Tensor, centre: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,14 +30,15 @@ def moments(features: Tensor, rows: Tensor, centre: Tensor, targets: Tensor) -> 
         raise ValueError("the targets do not fit the rows")
     tiled, threads = -(-width // LANES) * LANES, torch.get_num_threads()
     together = min(_COLUMNS_AT_ONCE // tiled, cells)
-    shares = max(min(threads // math.gcd(threads, -(-cells // together)), len(rows) // _ROWS_PER_SUM), 1)
+    shares = max(min(threads // math.gcd(threads, -(-cells // together)), len(rows) // _LEAST_ROWS_PER_TASK), 1)
     # Rows 0 to width of each cell's sums are the Gram matrix's lower tiles, and the rest are the targets'.
     sums = numpy.zeros((shares, cells, width + count, tiled))
     arrays = (tensor.contiguous().numpy() for tensor in (centre, targets.T))
     launch(_run, row_addresses(features, rows), *arrays, features.stride(1) * FLOAT, together, sums)
-    total = torch.from_numpy(sums.sum(0) if shares > 1 else sums[0])[..., :width]
-    lower = total[:, :width]
-    return lower.tril().add_(lower.tril(-1).mT), total[:, width:].mT
+    total = reduce(Tensor.add_, torch.from_numpy(sums))[..., :width]
+    for start in range(LANES, width, LANES):
+        total[:, :start, start : start + LANES] = total[:, start : min(start + LANES, width), :start].mT
+    return total[:, :width], total[:, width:].mT
 
 
 @numba.njit(parallel=True, cache=True)
@@ -66,35 +68,20 @@ def _work(
     for task in range(worker, shares * ((cells + together - 1) // together), workers):
         share, first = task % shares, task // shares * together
         own, end = centre[first : first + together], (share + 1) * len(rows) // shares
-        scratch = numpy.zeros(((together + 1) * LANES + together * height) * tiled + LANES, numpy.float32)
-        scratch = scratch[-simd.address(scratch) % VECTOR // FLOAT :]
+        scratch = simd.aligned(((together + 1) * LANES + together * height) * tiled)
         tiles, turned = simd.address(scratch), simd.address(scratch) + together * tiled * VECTOR
         partial = scratch[(together + 1) * LANES * tiled :][: len(own) * height * tiled]
         total = sums[share, first : first + together].ravel()
         for start in range(share * len(rows) // shares, end, _ROWS_PER_SUM):
             for row in range(start, min(start + _ROWS_PER_SUM, end), LANES):
                 depth = min(LANES, end - row)
-                _centre(rows[row : row + depth], first * stride, stride, own, tiles)
+                centre_tiles(rows[row : row + depth], first * stride, stride, own, tiles)
                 for cell in range(len(own)):
                     out = simd.address(partial) + cell * height * tiled * FLOAT
                     _add_products(out, tiles + cell * tiled * VECTOR, turned, own.shape[1], targets, row, depth)
             for index in range(len(partial)):
                 total[index] += partial[index]
                 partial[index] = 0
-
-
-@inner
-def _centre(rows: Array, offset: int, stride: int, centre: Array, tiles: int) -> None:
-    """Copy rows, less the centre, into one tile for every `LANES` columns of each cell."""
-    cells, width = centre.shape
-    for row in range(len(rows)):
-        tile = tiles + row * VECTOR
-        for cell in range(cells):
-            source, middle = rows[row] + offset + cell * stride, simd.address(centre) + cell * width * FLOAT
-            for column in range(0, width, LANES):
-                count, step = min(LANES, width - column), column * FLOAT
-                store(tile, load_up_to(source + step, count) - load_up_to(middle + step, count))
-                tile += _TILE
 
 
 @inner

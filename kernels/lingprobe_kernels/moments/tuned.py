@@ -3,21 +3,30 @@ from torch import Tensor
 
 from lingprobe_kernels.centring import centred_pieces
 from lingprobe_kernels.matmul import batched_product
-from lingprobe_kernels.memory import piece_size
+from lingprobe_kernels.memory import allocate, piece_size
 
 # Long enough for an efficient product, short enough for accurate fp32 sums.
-_ROWS_PER_PRODUCT = 4096
+_ROWS_PER_PRODUCT = 1024
+_PANEL = 256  # features whose products with all earlier ones are taken at once; the rest are mirror images
 
 
 def moments(features: Tensor, rows: Tensor, centre: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    cells, width = centre.shape
-    gram = centre.new_zeros(cells, width, width, dtype=torch.float64)
-    cross = centre.new_zeros(cells, targets.shape[1], width, dtype=torch.float64)
-    step = max(piece_size(features.device) // (width * min(len(rows), _ROWS_PER_PRODUCT)), 1)
+    (cells, width), device = centre.shape, centre.device
+    gram = allocate((cells, width, width), torch.float64, device).zero_()
+    cross = centre.new_zeros(cells, width, targets.shape[1], dtype=torch.float64)
+    depth = min(len(rows), _ROWS_PER_PRODUCT)
+    step = min(max(piece_size(device) // (width * depth), 1), cells)
+    buffer = allocate((step * width * depth,), centre.dtype, device)
     for first in range(0, cells, step):
         group = slice(first, first + step)
-        for part, piece in centred_pieces(features[:, group], rows, centre[group], _ROWS_PER_PRODUCT):
-            by_cell = piece.transpose(0, 1).contiguous()
-            gram[group] += batched_product(by_cell.mT.contiguous(), by_cell)
-            cross[group] += (targets[part].T @ piece.flatten(1)).unflatten(1, (-1, width)).transpose(0, 1)
-    return gram, cross.mT
+        for chosen, own_targets in zip(rows.split(depth), targets.split(depth), strict=True):
+            turned = buffer[: centre[group].numel() * len(chosen)].view(-1, width, len(chosen))
+            for part, piece in centred_pieces(features[:, group], chosen, centre[group]):
+                turned[..., part] = piece.permute(1, 2, 0)
+            for start in range(0, width, _PANEL):
+                end = start + _PANEL
+                gram[group, start:end, :end] += batched_product(turned[:, start:end], turned[:, :end].mT)
+            cross[group] += turned @ own_targets
+    for start in range(_PANEL, width, _PANEL):
+        gram[:, :start, start : start + _PANEL] = gram[:, start : start + _PANEL, :start].mT
+    return gram, cross

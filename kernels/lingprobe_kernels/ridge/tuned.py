@@ -1,8 +1,6 @@
 import torch
 from torch import Tensor
 
-from lingprobe_kernels.ridge import reference
-
 # One eigendecomposition serves every penalty, and costs about this many Cholesky factorisations.
 _BREAK_EVEN_PENALTIES = 6
 _NARROWEST_TRIDIAGONAL = 192
@@ -10,13 +8,33 @@ _NARROWEST_TRIDIAGONAL = 192
 
 def ridge_solve(gram: Tensor, cross: Tensor, penalties: Tensor) -> Tensor:
     if penalties.shape[1] < _BREAK_EVEN_PENALTIES:
-        return reference.ridge_solve(gram, cross, penalties)
+        return _by_cholesky(gram, cross, penalties)
     if gram.is_cpu and gram.shape[1] >= _NARROWEST_TRIDIAGONAL:
         return torch.stack([_through_tridiagonal(*cell) for cell in zip(gram, cross, penalties, strict=True)])
     spectrum, basis = torch.linalg.eigh(gram)
     shifted = spectrum[:, :, None] + penalties[:, None]  # [cells, width, p]
     scaled = (basis.mT @ cross)[:, :, None] / shifted.masked_fill(shifted <= 0, torch.nan)[..., None]
     return (basis @ scaled.flatten(2)).view_as(scaled).transpose(1, 2)
+
+
+def _by_cholesky(gram: Tensor, cross: Tensor, penalties: Tensor) -> Tensor:
+    factor = factorised(gram[:, None].repeat(1, penalties.shape[1], 1, 1), penalties)
+    return solved(factor, cross[:, None])
+
+
+def factorised(matrices: Tensor, penalties: Tensor) -> Tensor:
+    """The Cholesky factors of matrices + penalty · I, in the matrices' own memory. One that fails solves to NaN."""
+    matrices.diagonal(dim1=-2, dim2=-1).add_(penalties[..., None])
+    # They are symmetric, and LAPACK works on their transposes in place.
+    out = matrices.mT, penalties.new_empty(penalties.shape, dtype=torch.int32)
+    factors, failed = torch.linalg.cholesky_ex(matrices.mT, out=out)
+    factors[..., 0, 0].masked_fill_(failed > 0, torch.nan)
+    return factors
+
+
+def solved(factors: Tensor, sides: Tensor) -> Tensor:
+    half = torch.linalg.solve_triangular(factors, sides.to(factors.dtype), upper=False)
+    return torch.linalg.solve_triangular(factors.mT, half, upper=True).double()
 
 
 def _through_tridiagonal(gram: Tensor, cross: Tensor, penalties: Tensor) -> Tensor:

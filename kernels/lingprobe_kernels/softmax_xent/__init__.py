@@ -1,1 +1,1 @@
-"""Softmax cross-entropy and its gradient, for every cell."""
+"""A softmax classifier on every cell: cross-entropy with its gradient, margins, and curvature."""

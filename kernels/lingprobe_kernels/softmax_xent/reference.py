@@ -28,5 +28,17 @@ def margins(design: Design, labels: Tensor, weights: Tensor, cells: Tensor) -> T
     return logits[:, truth] - logits.masked_fill(truth, -torch.inf).amax(2)
 
 
+def doubt_moments(design: Design, row_weights: Tensor, weights: Tensor, cells: Tensor) -> Tensor:
+    """Sums over the rows of x, x² and 1, each row counting by its weight times the class's doubt, p(1 - p).
+
+    row_weights: [all cells, n]; the other arguments are as for `softmax_xent`
+    returns      [len(cells), classes, 2 · width + 1]
+    """
+    inputs = _inputs(design[cells], weights.dtype)
+    probabilities = torch.softmax(weights @ inputs.mT, dim=1)
+    doubt = probabilities * (1 - probabilities) * row_weights[cells, None]
+    return doubt @ torch.cat([inputs[..., :-1], inputs.square()], dim=2)
+
+
 def _inputs(design: Design, dtype: torch.dtype) -> Tensor:
     return functional.pad(design.floats().to(dtype), (0, 1), value=1.0)

@@ -34,6 +34,17 @@ def margins(design: Design, labels: Tensor, weights: Tensor, cells: Tensor) -> T
     return leads
 
 
+def doubt_moments(design: Design, row_weights: Tensor, weights: Tensor, cells: Tensor) -> Tensor:
+    sums = weights.new_zeros(*weights.shape[:2], 2 * weights.shape[2] - 1)
+    for group, rows, piece, logits in _logits(design, weights, cells):
+        odds = logits.sub_(logits.amax(1, keepdim=True)).clamp_min_(_LOWEST_LOG_ODDS).exp_()
+        chances = odds.div_(odds.sum(1, keepdim=True))
+        doubt = chances.addcmul_(chances, chances, value=-1).mul_(row_weights[cells[group], None, rows])
+        moments = batched_product(doubt, piece), batched_product(doubt, piece.square()), doubt.sum(2, keepdim=True)
+        sums[group] += torch.cat(moments, dim=2)
+    return sums
+
+
 def _logits(design: Design, weights: Tensor, cells: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
     """(which of `cells`, which rows, their features, their logits as [cells, classes, rows])"""
     _, count, width = design.values.shape

@@ -1,0 +1,1 @@
+"""Linear probes applied to activations."""
