@@ -16,11 +16,11 @@ from unittest.mock import patch
 from huggingface_hub import hf_hub_download
 from pandas import DataFrame
 
+from bench.timing import ROOT
 from lingprobe import defaults, probe
 from lingprobe.models.language_model import open_model
 from lingprobe.probing.material import Sequences
 
-ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples/slot_stack.py"
 _TIKTOKEN_SOURCE = "https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/"
 

@@ -11,7 +11,8 @@ from typing import Any
 import pandas
 import torch
 
-from bench.timing import machine, shared_folder
+from bench.rows import device_name, versions
+from bench.timing import shared_folder
 from lingprobe import Evaluator, Sample, Steerer, best_heads, defaults, probe
 from lingprobe.corpus.text_files import read_lines
 from lingprobe.models.causal_model import CausalModel, open_causal_model
@@ -46,7 +47,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--out", type=Path, default=Path("steering-quality.csv"), help="rows are added to this file")
     options = parser.parse_args()
-    print(machine(resolve_device(None)))
+    print(device_name(resolve_device(None)), versions(), sep="; ")
 
     def record(model: str, method: str, attribute: str, table: pandas.DataFrame) -> None:
         row = table.reindex(columns=MEASURES).round(3).assign(model=model, method=method, attribute=attribute)

@@ -9,7 +9,7 @@ from tiny_steering import GREEDY, HEAD, PROMPT, WORDS, bag_ids, tiny_steerer, to
 from torch.testing import assert_close
 from transformers import DynamicCache
 
-from bench.published_pplm import forward
+from bench.peers.published_pplm import forward
 from lingprobe import InputError, perturb_past
 
 OPTIONS = {"stepsize": 0.05, "window_length": 3, "decay": True, "gamma": 1.2, "horizon_length": 2}

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from bench.published_pplm import Head, published_sample
+from bench.peers.published_pplm import Head, published_sample
 from lingprobe import AttributeHead, InputError, Steerer
 from lingprobe.steering import generation
 from lingprobe.steering.batch import Batch

@@ -1,0 +1,34 @@
+"""Measure lingprobe beside its peers, keep the rows, and bring the performance pages up to date."""
+
+import argparse
+import re
+from importlib import import_module
+from pathlib import Path
+
+from bench.rows import RESULTS, device_name, record, versions
+from lingprobe.models.loading import resolve_device
+
+SUITES = ("machine", "kernels", "shapes", "whole_job", "gpt2", "steering", "families", "commands", "study", "penalty")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--cases", default="", metavar="REGEX", help="only the cases whose names hold a match")
+    parser.add_argument("--out", type=Path, default=RESULTS, help="another file of rows, which leaves the pages alone")
+    parser.add_argument("--pages", action="store_true", help="measure nothing, and only write the pages")
+    options, device = parser.parse_args(arguments), resolve_device(None)
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"unknown suite {unknown.pop()}")
+    print(f"{device_name(device)}; {versions()}")
+    for suite in () if options.pages else options.suites or SUITES:
+        for name, measure in import_module(f"bench.suites.{suite}").cases(device).items():
+            if re.search(options.cases, name):
+                record(options.out, suite, rows := list(measure()), device)
+                print(*rows, sep="\n", flush=True)
+    if options.out == RESULTS:
+        import_module("bench.pages").write_pages()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""lingprobe and its peers on one problem: the time to fit and score, at equal accuracy."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.peers import libraries, ridge, softmax
+from bench.peers.original import original_loop
+from bench.problems import Fit, Problem, Shape, synthetic
+from bench.rows import OURS, Row
+from bench.timing import shares, timed
+from lingprobe import RidgeProbe, SoftmaxProbe
+from lingprobe.solvers.softmax import TOLERANCE
+
+ORIGINAL, COMPILED = "ling_probe.py's loop", "torch.compile"
+_POLISHING_STEPS = 20
+
+
+@dataclass(frozen=True)
+class Peer:
+    fit: Callable[[Problem], Fit]
+    batched: bool = False
+    patience: float = 1  # times the budget
+
+
+def peers_for(problem: Problem) -> dict[str, Peer]:
+    on_gpu, fixed = problem.train.is_cuda, problem.l2 != "auto"
+    peers = {ORIGINAL: Peer(original_loop)} if fixed else {}
+    if not on_gpu:
+        peers["scikit-learn"] = Peer(libraries.scikit_learn)
+    if not problem.classes:
+        if find_spec("himalaya"):
+            peers["himalaya"] = Peer(libraries.himalaya)
+        peers["torch"] = Peer(ridge.batched, batched=True)
+        peers[COMPILED] = Peer(partial(ridge.batched, compiled=True), batched=True)
+    elif fixed:
+        peers["torch"] = Peer(softmax.lbfgs, batched=True)
+        peers[COMPILED] = Peer(lambda part: softmax.lbfgs(part, softmax.compiled_pass()), batched=True)
+        if problem.classes == 2:
+            peers["Newton"] = Peer(softmax.newton, batched=True)
+    if on_gpu and fixed and find_spec("cupy"):
+        with_cupy = partial(softmax.lbfgs, one_pass=softmax.cupy_pass) if problem.classes else ridge.with_cupy
+        peers["CuPy"] = Peer(with_cupy, batched=True)
+    return peers
+
+
+def fit_ours(problem: Problem, backend: str = "auto") -> tuple[Any, Tensor]:
+    probe = (SoftmaxProbe if problem.classes else RidgeProbe)(problem.l2, backend)
+    return probe, probe.fit(problem.train, problem.targets, problem.groups).score(problem.test, problem.truth)
+
+
+def contest(case: str, problem: Problem, peers: dict[str, Peer], budget: float, backend: str = "auto") -> Iterator[Row]:
+    """A peer that would need over `budget` seconds is timed on evenly spaced cells.
+
+    A row's error is how far the first cell's objective is above its fp64 optimum.
+    """
+    device, (rows, _, width) = problem.train.device, problem.train.shape
+    warm_up = synthetic(Shape(60, 1, 8, min(problem.classes, 3), problem.l2), device)
+    # A GPU's kernels are compiled for each shape, and a CPU's loops once.
+    fit_ours(problem if problem.train.is_cuda else warm_up, backend)
+    for name in peers.keys() - {COMPILED}:
+        peers[name].fit(warm_up)
+    seconds, megabytes, (probe, scores) = timed(partial(fit_ours, problem, backend), device, 2 * budget)
+    ours = Row(case, OURS, seconds, megabytes=megabytes, score=float(scores.mean()))
+    if not probe.converged_.all():
+        raise RuntimeError(f"{case}: lingprobe did not converge")
+    if problem.l2 == "auto":
+        yield ours
+        yield from (_race(case, name, peer, problem, scores, budget)[0] for name, peer in peers.items())
+        return
+    weights, first = _standardised_weights(probe, problem), problem.only(slice(1))
+    best = softmax.polished(first, weights[:1], _POLISHING_STEPS) if problem.classes else ridge.exact_weights(first)
+    optimum = first.objectives(best)
+
+    def gap(own: Tensor | None) -> float | None:
+        return None if own is None else float(first.objectives(own[None].double()) - optimum)
+
+    # The least arithmetic: two products in each pass, or one triangle of the smaller Gram matrix.
+    per_number = 4 * problem.classes * float(probe.n_iter_.float().mean() + 1) or min(rows, width)
+    arithmetic, bandwidth = shares(device, seconds, per_number * problem.train.numel(), problem.train.nbytes)
+    yield replace(ours, error=gap(weights[0]), arithmetic=arithmetic, bandwidth=bandwidth)
+    if problem.classes:
+        groups = problem.in_groups()
+        reached = map(Problem.objectives, groups, weights.split(groups[0].cells))
+        problem = replace(problem, goals=torch.cat(list(reached)) + TOLERANCE)
+    for name, peer in peers.items():
+        row, fit = _race(case, name, peer, problem, scores, budget)
+        yield replace(row, error=gap(fit.weights))
+
+
+def _race(case: str, name: str, peer: Peer, problem: Problem, ours: Tensor, budget: float) -> tuple[Row, Fit]:
+    device, least = problem.train.device, problem.in_groups()[0].cells if peer.batched else 1
+
+    def spaced(count: int) -> slice:
+        step = problem.cells // count
+        return slice(0, count * step, step)
+
+    def run(count: int, seconds: float = 0) -> Any:
+        return timed(partial(peer.fit, problem.only(spaced(count))), device, seconds)
+
+    count, timing = least, run(least)
+    if name == COMPILED or device.type == "cuda":  # the first run compiled it
+        timing = run(least)
+    if timing.seconds < (allowed := budget * peer.patience):
+        count = min(int(allowed / timing.seconds) * least, problem.cells)
+        timing = run(count, budget / 2)
+    seconds, megabytes, fit = timing
+    part = f"{count} of {problem.cells} cells" if count < problem.cells else ""
+    score = float(fit.scores.mean())
+    difference = score - float(ours[spaced(count)].mean())
+    return Row(case, name, seconds * problem.cells / count, part, megabytes, score, difference), fit
+
+
+def _standardised_weights(probe: Any, problem: Problem) -> Tensor:
+    """[cells, outputs, width + 1]"""
+    slopes = probe.coef_.reshape(problem.cells, -1, probe.n_features_in_)
+    moments = (torch.std_mean(group.train.float(), 0, correction=0) for group in problem.in_groups())
+    deviations, means = map(torch.cat, zip(*moments, strict=True))
+    intercepts = probe.intercept_.reshape(problem.cells, -1, 1) + slopes @ means[..., None]
+    return torch.cat([slopes * deviations[:, None], intercepts], dim=2)

@@ -1,0 +1,1 @@
+"""What a user would run in place of lingprobe, written to be as fast as such code reasonably gets."""

@@ -1,0 +1,1 @@
+"""Each suite measures one part of lingprobe, and yields rows."""
