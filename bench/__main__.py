@@ -8,7 +8,19 @@ from pathlib import Path
 from bench.rows import RESULTS, device_name, record, versions
 from lingprobe.models.loading import resolve_device
 
-SUITES = ("machine", "kernels", "shapes", "whole_job", "gpt2", "steering", "families", "commands", "study", "penalty")
+SUITES = (
+    "machine",
+    "kernels",
+    "shapes",
+    "whole_job",
+    "gpt2",
+    "steering",
+    "families",
+    "commands",
+    "study",
+    "penalty",
+    "scale",
+)
 
 
 def main(arguments: list[str] | None = None) -> None:

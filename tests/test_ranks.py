@@ -6,11 +6,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from studies import EVERYTHING, assert_same_scores, environment, saved_table, watch_reading
 
-from lingprobe import probe
+from lingprobe import SoftmaxProbe, probe
 from lingprobe.cli.main import main
 from lingprobe.steering.samples import load_samples
+from lingprobe_kernels.matmul import one_thread
 
 # Each rank has its own cache and its own output folder, as if on its own machine, and says how much it did.
 STUDY = f"""
@@ -113,3 +115,13 @@ def test_ranks_with_different_text_are_refused(tiny_folder, treebank):
     command = ["-m", "lingprobe", "probe", "--model", tiny_folder, "--data"]
     for status, _, message in ranks(*([*command, path] for path in treebank)):
         assert (status, "ranks 0 and 1 differ in their" in message) == (2, True)
+
+
+@pytest.mark.parametrize(("cells", "width", "classes"), [(1, 768, 50), (3, 64, 17)])
+def test_a_softmax_fit_does_not_depend_on_the_threads_which_torchrun_limits(cells, width, classes):
+    random = torch.Generator().manual_seed(0)
+    X = torch.randn(2500, cells, width, generator=random).cumsum(2)
+    y = (X[:, 0, :classes] + torch.randn(2500, classes, generator=random)).argmax(1)
+    with one_thread():
+        alone = SoftmaxProbe().fit(X, y)
+    assert torch.equal(SoftmaxProbe().fit(X, y).coef_, alone.coef_)

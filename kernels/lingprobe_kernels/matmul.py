@@ -54,3 +54,19 @@ def full_precision(device: torch.device) -> Iterator[None]:
     finally:
         if reduced:
             settings.fp32_precision = previous
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For LAPACK, whose rounding depends on the number of threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def row_sums(x: Tensor) -> Tensor:
+    """`x.sum(1)`, with the same rounding on any number of threads: torch would split a lone row among them."""
+    return torch.from_numpy(x.numpy().sum(1)) if len(x) == 1 and x.is_cpu else x.sum(1)

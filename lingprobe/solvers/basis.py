@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lingprobe.solvers.per_cell import PerCell
-from lingprobe_kernels.matmul import batched_product
+from lingprobe_kernels.matmul import batched_product, one_thread
 
 # In a wider cell, finding every eigenvector costs more than the iterations that the weaker ones save.
 _MOST_EIGENVECTORS = 256
@@ -49,16 +49,24 @@ def basis_for(deviations: Tensor) -> Basis:
 
 
 def _eigenvectors(deviations: Tensor) -> Tensor:
-    return torch.linalg.eigh(batched_product(deviations.mT.contiguous(), deviations)).eigenvectors
+    covariance = batched_product(deviations.mT.contiguous(), deviations)
+    with one_thread():
+        return torch.linalg.eigh(covariance).eigenvectors
+
+
+@one_thread()
+def _orthonormal(columns: Tensor) -> Tensor:
+    return torch.linalg.qr(columns).Q
 
 
 def _leading_eigenvectors(deviations: Tensor, count: int) -> Tensor:
     """By one step of subspace iteration from a few of the rows."""
-    start = torch.linalg.qr(deviations[:, :: deviations.shape[1] // count][:, :count].mT).Q
-    span = torch.linalg.qr(batched_product(batched_product(deviations, start).mT.contiguous(), deviations).mT).Q
+    start = _orthonormal(deviations[:, :: deviations.shape[1] // count][:, :count].mT)
+    span = _orthonormal(batched_product(batched_product(deviations, start).mT.contiguous(), deviations).mT)
     return batched_product(span, _eigenvectors(batched_product(deviations, span)))
 
 
+@one_thread()
 def _completed(leading: Tensor) -> Reflections:
     """The product of the Householder reflections that take the first axes to these, in compact form."""
     normals = torch.geqrf(leading).a.tril(-1)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lingprobe.solvers.per_cell import PerCell
+from lingprobe_kernels.matmul import row_sums
 
 _MEMORY = 6
 _REFRESH_EVERY = 16
@@ -153,4 +154,4 @@ def _try_step(problem: Problem, preconditioner: Preconditioner, state: _State, s
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
-    return (left * right).sum(1, keepdim=True)
+    return row_sums(left * right)[:, None]

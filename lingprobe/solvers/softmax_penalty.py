@@ -66,11 +66,12 @@ def held_out_score(margins: Tensor) -> Tensor:
     Log-loss alone prefers penalties that cost accuracy. It counts in proportion to accuracy's sampling
     error, and so decides where accuracy is flat or the rows are few.
     """
+    margins = margins.double()  # so that no rounding, which threads change, can tip a choice
     log_likelihood = torch.nn.functional.logsigmoid(margins).clamp_min(-10)
     # A strong penalty shrinks every margin, which alone must not count against it.
     typical = margins.abs().mean(1, keepdim=True).clamp(1e-12, 1)
     near_accuracy = (margins * (_MARGIN_SHARPNESS / typical)).sigmoid()
-    return (near_accuracy + _LOG_LOSS_WEIGHT / margins.shape[1] ** 0.5 * log_likelihood).mean(1).double()
+    return (near_accuracy + _LOG_LOSS_WEIGHT / margins.shape[1] ** 0.5 * log_likelihood).mean(1)
 
 
 def held_out_accuracy(held_out: SoftmaxProblem, point: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from lingprobe.solvers.curvature import ClassDiagonal, RowSample, sample_rows
 from lingprobe.solvers.per_cell import PerCell
 from lingprobe_kernels import Operations
 from lingprobe_kernels.design.reference import Design
+from lingprobe_kernels.matmul import row_sums
 
 _DAMPING = 0.1
 
@@ -67,7 +68,7 @@ class SoftmaxProblem(PerCell):
         loss, gradient = self.operations.softmax_xent(data.design, data.labels, self.weights(point), self.cells)
         slopes, gradient = self._by_class(point)[..., :-1], _turn(gradient, self.basis.coordinates)
         gradient[..., :-1].addcmul_(slopes, self.l2[:, None, None])
-        return loss + self.l2 / 2 * slopes.square().sum((1, 2)), gradient.flatten(1)
+        return loss + self.l2 / 2 * row_sums(slopes.square().flatten(1)), gradient.flatten(1)
 
     def margins(self, point: Tensor) -> Tensor:
         return self.operations.margins(self.data.design, self.data.labels, self.weights(point), self.cells)

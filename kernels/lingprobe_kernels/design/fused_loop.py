@@ -49,8 +49,8 @@ def _run_sums(workers: int, rows: Array, stride: int, centre: Array, sums: Array
         _add_up(rows, stride, centre, sums[0])
     else:
         for worker in numba.prange(workers):
-            own = share_of(worker, workers, len(rows))
-            _add_up(rows[own.start : own.stop], stride, centre, sums[worker])
+            own = share_of(worker, workers, -(-len(rows) // _ROWS_PER_SUM))  # whole fp32 sums, whatever the threads
+            _add_up(rows[own.start * _ROWS_PER_SUM : own.stop * _ROWS_PER_SUM], stride, centre, sums[worker])
 
 
 @inner

@@ -23,7 +23,7 @@ Array = numpy.ndarray
 Mode = tuple[int, int]  # the task, and whether the weights must be exact
 
 _MARGINS, _GRADIENT, _CURVATURE = range(3)  # also how many powers of the features each sums
-_LEAST_ROWS_PER_TASK = 4 * LANES
+_ROWS_PER_SHARE, _NUMBERS_PER_SHARE, _MOST_SHARES = 1024, 2**18, 64
 _LOWEST_LOG_ODDS = -40.0
 
 
@@ -63,8 +63,7 @@ def _launch(
         raise ValueError("the weights must be fp32, and fit the design")
     if len(truth) != rows or truth.min() < 0 or truth.max() >= classes:
         raise ValueError("the labels do not fit the design and the weights")
-    threads, chosen = torch.get_num_threads(), numpy.arange(all_cells)[cells.numpy()]
-    shares = max(min(threads // math.gcd(threads, count), rows // _LEAST_ROWS_PER_TASK), 1)
+    shares, chosen = _shares(all_cells, rows, width), numpy.arange(all_cells)[cells.numpy()]
     addresses = numpy.array([part.data_ptr() + chosen * part.stride(0) * part.itemsize for part in (values, units)])
     losses, sums = numpy.empty((count, shares)), numpy.empty((count, shares, classes, task * width + 1), numpy.float32)
     launch(
@@ -78,6 +77,13 @@ def _launch(
         per_row.float().numpy(),
     )
     return torch.from_numpy(losses.sum(1)), torch.from_numpy(sums.sum(1) if shares > 1 else sums[:, 0])
+
+
+def _shares(cells: int, rows: int, width: int) -> int:
+    """Into how many parts a cell's rows are cut: a power of two that the threads, and so their number, cannot change."""
+    least = 2 if cells == 1 and rows >= _ROWS_PER_SHARE // 4 else 1
+    wanted = max(min(rows // _ROWS_PER_SHARE, rows * width // _NUMBERS_PER_SHARE, _MOST_SHARES), least)
+    return 1 << (wanted.bit_length() - 1)
 
 
 @numba.njit(parallel=True, cache=True)
