@@ -4,7 +4,9 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
@@ -46,7 +48,11 @@ raise SystemExit(exit_status(work))
 
 def python(*arguments, **variables):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.Popen(command, env=ENVIRONMENT | variables, stdout=-1, stderr=-1, text=True)
+    # Tests that run as a shell's background job would hand down its deafness to Ctrl-C.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(
+        command, env=ENVIRONMENT | variables, stdout=PIPE, stderr=PIPE, text=True, preexec_fn=listen
+    )
 
 
 @pytest.mark.parametrize("how", ["press", "unraisable", "swallowed", "turned_into_another_error"])
