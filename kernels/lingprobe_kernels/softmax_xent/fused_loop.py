@@ -80,7 +80,7 @@ def _launch(
 
 
 def _shares(cells: int, rows: int, width: int) -> int:
-    """Into how many parts a cell's rows are cut: a power of two that the threads, and so their number, cannot change."""
+    """Into how many parts a cell's rows are cut: a power of two, whatever the number of threads."""
     least = 2 if cells == 1 and rows >= _ROWS_PER_SHARE // 4 else 1
     wanted = max(min(rows // _ROWS_PER_SHARE, rows * width // _NUMBERS_PER_SHARE, _MOST_SHARES), least)
     return 1 << (wanted.bit_length() - 1)
