@@ -45,6 +45,7 @@ def test_a_study_through_the_disk_is_the_same_and_fetches_each_piece_once(tiny_f
     options = {"tasks": "depth,pos-ambiguous", "resamples": 100} | EVERYTHING
     in_memory = probe(tiny_folder, *treebank, **options)
     assert not fetched
+    monkeypatch.setattr(budget, "_CPU_GROUP_SITES", 1)  # as for a long text
     on_disk = probe(tiny_folder, *treebank, memory="100KB", **options)
     assert_same_scores(on_disk.table, in_memory.table)
     assert set(fetched.values()) == {1}
@@ -100,7 +101,7 @@ def test_a_layer_that_cannot_fit_is_refused(tiny_folder, treebank, monkeypatch):
 @pytest.mark.parametrize(("kept", "place", "sites"), [(20, "cuda", 6), (50, "cpu", 11), (108, None, 11)])
 def test_a_gpus_activations_move_to_the_host_and_then_to_the_disk(kept, place, sites):
     limits = Budget(torch.device("cuda"), 48 * GB, 60 * GB, 80 * GB, stated=False)
-    needs = Needs(kept * GB, site=2 * GB, solver=3 * GB, chunk=GB)
+    needs = Needs(kept * GB, site=2 * GB, together=1, solver=3 * GB, chunk=GB)
     chosen = limits.place_for(needs)
     assert (chosen and chosen.type, limits.sites_at_once(needs, chosen)) == (place, sites)
 

@@ -1,4 +1,4 @@
-"""The default study through memory, the disk, a cache and two ranks. The whole treebank needs 20 GB of each."""
+"""The default study through memory, the disk, a cache and two ranks. The whole treebank needs 20 GB of disk."""
 
 import tempfile
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from bench.rows import OURS, Cases, Row
 from bench.timing import timed_python
 from lingprobe.activations.shelves import scratch_folder
 
+_KEY = ["task", "condition", "layer", "head", "metric"]
 _TWO_RANKS = "torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 -m"
 _SMALL = {
     "`--memory 3GB`, which holds it all": "lingprobe probe --memory 3GB",
@@ -23,7 +24,7 @@ _SMALL = {
 }
 _LARGE = {
     "`--memory 3GB`, through the disk": "lingprobe probe --memory 3GB",
-    "`--memory 21GB`, which holds it all": "lingprobe probe --memory 21GB",
+    "`--layers 1-3`, in memory": "lingprobe probe --layers 1-3 --memory 8GB",
 }
 
 
@@ -42,6 +43,6 @@ def _variants(case: str, every: int, commands: dict[str, str]) -> Iterator[Row]:
         for method, command in commands.items():
             arguments = (word.format(cache=cache) for word in command.split())
             seconds, megabytes, _ = timed_python("-m", *arguments, "--data", train, "--test", test, "--out", out)
-            scores = pandas.read_csv(out / "results.csv")["value"]
+            scores = pandas.read_csv(out / "results.csv").fillna({"layer": -1, "head": -1}).set_index(_KEY)["value"]
             first, peak = scores if first is None else first, None if _TWO_RANKS in command else megabytes
             yield Row(case, f"{OURS}, {method}", seconds, megabytes=peak, error=(scores - first).abs().max())

@@ -3,13 +3,13 @@
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
 
-from lingprobe.activations.budget import Budget, Needs, gigabytes
+from lingprobe.activations.budget import Budget, Needs, gigabytes, sites_together
 from lingprobe.activations.cache import CacheShelf
 from lingprobe.activations.chunks import cut_into_chunks
 from lingprobe.activations.shelves import MemoryShelf, Shelf, scratch_folder, scratch_shelf
@@ -38,6 +38,8 @@ class Archive:
         self.team, self.chunks = resources.team, list(cut_into_chunks(text.windows, training_rows))
         self._model, self._memory, self._root = model, resources.memory, resources.cache
         self._rows, self._training_rows = len(text.sources), training_rows
+        widest = max(self._row_bytes([Site(1, of_heads)]) for of_heads in (False, True))
+        self._together = sites_together(self._rows * widest, model.network.device)
         self._pooling = Pooling(text.windows, model.network.device)
         if self.team.size > 1:
             self.team.require_same(text=digest(text.windows, training_rows), model=model_digest(model.network))
@@ -47,6 +49,10 @@ class Archive:
     @property
     def is_cached(self) -> bool:
         return self._cache is not None
+
+    def own(self, sites: Sequence[Site]) -> list[Site]:
+        """Those that this rank keeps and fits."""
+        return [site for group in self.team.share(list(_in_groups(sites, self._together))) for site in group]
 
     def require_room(self, sites: Sequence[Site], later: Sequence[Sequence[Site]]) -> None:
         """For the intact model's reading, and for those that will follow it."""
@@ -67,16 +73,15 @@ class Archive:
 
     def groups(self, shelf: Shelf, sites: Sequence[Site]) -> Iterator[tuple[list[Site], Tensor]]:
         """This rank's sites, a few of one kind at a time, as [rows, sites, width]. Each overwrites the last."""
-        network, needs, own = self._model.network, self._needs(sites), self.team.share(sites)
+        network, needs, own = self._model.network, self._needs(sites), self.own(sites)
         place = self._budget.place_for(needs) if self._cache is None else None
         most = min(self._budget.sites_at_once(needs, place), sum(not site.of_heads for site in sites), len(own))
         buffer = allocate((most * needs.site // network.dtype.itemsize,), network.dtype, network.device)
-        for kind in (list(part) for _, part in groupby(own, lambda site: site.of_heads)):
-            for group in (kind[first : first + most] for first in range(0, len(kind), most)):
-                width = group[0].width(self._model.anatomy)
-                values = buffer[: self._rows * len(group) * width].view(self._rows, len(group), width)
-                self._fill(values, shelf, group)
-                yield group, values
+        for group in _in_groups(own, most):
+            width = group[0].width(self._model.anatomy)
+            values = buffer[: self._rows * len(group) * width].view(self._rows, len(group), width)
+            self._fill(values, shelf, group)
+            yield group, values
 
     def summed(self, key: object, own_part: Callable[[], Tensor]) -> Tensor:
         """A small result of the intact model, which the ranks each give a part of. A cache keeps it under `key`."""
@@ -108,8 +113,9 @@ class Archive:
         network, width = self._model.network, self._model.anatomy.width
         standardised = self._training_rows * width * max(network.dtype.itemsize, 4)
         return Needs(
-            kept=sum(map(len, self.chunks)) * self._row_bytes(self.team.share(sites)),
+            kept=sum(map(len, self.chunks)) * self._row_bytes(self.own(sites)),
             site=self._rows * max(self._row_bytes([site]) for site in sites),
+            together=self._together,
             solver=max(standardised, _SOLVER_MATRIX_BYTES * width**2),
             chunk=max(map(len, self.chunks)) * self._row_bytes(sites) * min(self.team.size, 2),
         )
@@ -119,7 +125,7 @@ class Archive:
         if cache is None:
             self._require_disk(0 if self._budget.place_for(needs) else needs.kept)
             return
-        own = self.team.share(sites)
+        own = self.own(sites)
         lacking = sum(len(c) * self._row_bytes([site for site in own if not cache.holds(c, site)]) for c in self.chunks)
         # After a first reading that was finished, the later ones may be there too. Each checks again.
         self._require_disk(lacking and lacking + later)
@@ -133,3 +139,10 @@ class Archive:
                 f"the activations need {gigabytes(needed)} of disk, but {folder} has {gigabytes(free)} free; "
                 "give cache a folder on a larger disk, or use fewer layers, no heads, a 16-bit dtype or less text"
             )
+
+
+def _in_groups(sites: Sequence[Site], most: int) -> Iterator[list[Site]]:
+    """Layers and heads never share one."""
+    for _, kind in groupby(sites, lambda site: site.of_heads):
+        while group := list(islice(kind, most)):
+            yield group

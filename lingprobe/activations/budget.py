@@ -16,8 +16,7 @@ _SAFE_SHARE = 0.6
 _UNITS = "KMGT"
 # Python and torch take this much themselves, so a lower budget is no reason to refuse a job.
 _ALWAYS_ALLOWED = 10**9
-# A CPU fits a few cells at a time whatever it is given.
-_LARGEST_CPU_GROUP = 2**29
+_CPU_GROUP_BYTES, _CPU_GROUP_SITES = 2**29, 4
 
 
 def parse_size(size: object) -> int | None:
@@ -38,12 +37,21 @@ def gigabytes(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 10**9 else f"{size / 1e6:,.1f} MB"
 
 
+def sites_together(site_bytes: int, device: torch.device) -> int:
+    """Rounding depends on a cell's group, and can tip a penalty. So on a CPU, the job alone decides the groups.
+
+    A GPU gains too much from large groups for that.
+    """
+    return min(max(_CPU_GROUP_BYTES // site_bytes, 1), _CPU_GROUP_SITES) if device == _HOST else 1
+
+
 @dataclass(frozen=True)
 class Needs:
     """In bytes, for one rank."""
 
     kept: int  # all its sites
     site: int  # the widest
+    together: int  # how many sites are never parted
     solver: int  # to fit one whole layer
     chunk: int  # the largest, while it is read and sent
 
@@ -75,11 +83,13 @@ class Budget:
 
     def place_for(self, needs: Needs) -> torch.device | None:
         """None stands for the disk."""
-        if needs.kept + max(2 * needs.site + needs.solver, needs.chunk) <= self.on_device:
+        if needs.kept + max((needs.together + 1) * needs.site + needs.solver, needs.chunk) <= self.on_device:
             return self.device
         return _HOST if self.device != _HOST and needs.kept <= self.on_host else None
 
     def sites_at_once(self, needs: Needs, place: torch.device | None) -> int:
         """The solvers may take as much again as they are given."""
+        if self.device == _HOST:
+            return needs.together
         room = (self.on_device - needs.solver - (needs.kept if place == self.device else 0)) // 2
-        return max((min(room, _LARGEST_CPU_GROUP) if self.device == _HOST else room) // needs.site, 1)
+        return max(room // needs.site, 1)

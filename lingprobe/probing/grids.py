@@ -24,10 +24,10 @@ class Grid(NamedTuple):
     def of_layers(self) -> bool:
         return self.cells[0].head is None
 
-    def runs(self, wanted: Callable[[Cell], bool], by_layer: bool = False) -> Iterator["Grid"]:
-        """Each stretch of wanted cells, as a view. With `by_layer`, none reaches over two layers."""
+    def runs(self, wanted: Callable[[Cell], bool]) -> Iterator["Grid"]:
+        """Each stretch of wanted cells, as a view."""
         start = 0
-        for (keep, _), run in groupby(self.cells, lambda cell: (wanted(cell), by_layer and cell.layer)):
+        for keep, run in groupby(self.cells, wanted):
             cells = list(run)
             if keep:
                 yield Grid(self.values[:, start : start + len(cells)], cells)

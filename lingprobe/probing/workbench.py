@@ -54,9 +54,7 @@ class Workbench:
         with closing(self._grids(reading)) as grids:
             for grid, advance in grids:
                 for task, own in zip(self.tasks, found, strict=True):
-                    # Rounding can tip a penalty or a prediction, so it must not depend on the size of a group.
-                    # A GPU gains too much from large groups for that.
-                    own += [examine(task, run) for run in grid.runs(reading.wanted, by_layer=grid.values.is_cpu)]
+                    own += [examine(task, run) for run in grid.runs(reading.wanted)]
                     advance(grid.values[0].numel())
         by_task = zip(*self.archive.team.gather(found), strict=True)
         return [[finding for own in by_rank for finding in own] for by_rank in by_task]
@@ -80,7 +78,7 @@ class Workbench:
 
     def _grids(self, reading: Reading) -> Generator[tuple[Grid, Callable[[int], None]], None, None]:
         archive, anatomy, sites = self.archive, self.model.anatomy, self.sites(reading.layers)
-        own = archive.team.share(sites)
+        own = archive.own(sites)
         # A wide cell is that much more work, so the bar counts features.
         sliced = sum(self.plan.heads and anatomy.heads_are_slices and site.layer > 0 for site in own)
         features = sum(site.width(anatomy) for site in own) + sliced * anatomy.width
