@@ -84,12 +84,27 @@ def a_hook(model, tokenizer):
     model.transformer.h[0].mlp.register_forward_hook(lambda module, inputs, output: output * 1.01)
 
 
+def a_hook_on_late_positions(model, tokenizer):
+    late = 1 + (torch.arange(128)[:, None] > 20) / 100
+    model.transformer.h[0].mlp.register_forward_hook(lambda module, inputs, output: output * late[: output.shape[1]])
+
+
 def new_tokens(model, tokenizer):
     tokenizer.backend_tokenizer.normalizer = tiny_tokenizer("bert").backend_tokenizer.normalizer
 
 
 @pytest.mark.parametrize(
-    "change", [one_weight, one_embedding, configuration, a_hook, new_tokens, {"pool": "first"}, {"dtype": "bf16"}]
+    "change",
+    [
+        one_weight,
+        one_embedding,
+        configuration,
+        a_hook,
+        a_hook_on_late_positions,
+        new_tokens,
+        {"pool": "first"},
+        {"dtype": "bf16"},
+    ],
 )
 def test_no_change_meets_a_stale_file(change, treebank, tmp_path, monkeypatch):
     read, changed = watch_reading(monkeypatch), pair()

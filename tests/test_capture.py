@@ -196,3 +196,11 @@ def test_a_users_hook_on_a_linear_map_still_runs_and_sees_whole_batches():
 def test_the_quicker_gelu_is_gelu():
     x = torch.linspace(-30, 30, 2**19)
     assert_close(FastGelu()(x), torch.nn.functional.gelu(x.double(), approximate="tanh").float(), rtol=1e-6, atol=1e-7)
+
+
+def test_a_llama_that_looks_both_ways_shares_nothing():
+    model = tiny_model("llama")
+    for block in model.model.layers:
+        block.self_attn.is_causal = False
+    assert open_model((tiny_model("llama"), tiny_tokenizer())).anatomy.tokenwise
+    assert not open_model((model, tiny_tokenizer())).anatomy.tokenwise

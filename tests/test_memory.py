@@ -1,6 +1,7 @@
 import shutil
 import tempfile
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -91,10 +92,10 @@ def test_a_disk_that_fills_later_is_named(tiny_folder, treebank, monkeypatch):
 
 def test_a_layer_that_cannot_fit_is_refused(tiny_folder, treebank, monkeypatch):
     monkeypatch.setattr(budget, "_ALWAYS_ALLOWED", 0)
-    with pytest.raises(InputError, match=r"one layer needs .* more than memory allows"):
+    with pytest.raises(InputError, match=r"needs .* more than memory allows"):
         probe(tiny_folder, *treebank, memory="10KB")
     monkeypatch.setattr(budget, "free_bytes", lambda device: 1000)
-    with pytest.raises(InputError, match=r"one layer needs .* has 0.0 MB free"):
+    with pytest.raises(InputError, match=r"needs .* has 0.0 MB free"):
         probe(tiny_folder, *treebank)
 
 
@@ -133,3 +134,20 @@ def test_a_containers_limit_counts(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
     assert list(_room_in_control_groups(tmp_path / "self", tmp_path)) == [650, 900]
+
+
+def test_a_full_disk_is_reported_before_the_fits_of_a_filled_cache(tiny_folder, treebank, tmp_path, monkeypatch):
+    run = partial(probe, tiny_folder, *treebank, "depth", cache=tmp_path, controls="random-weights")
+    run(seed=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
+    run(seed=0)
+    monkeypatch.setattr(Archive, "groups", None)
+    with pytest.raises(InputError, match="of disk"):
+        run(seed=1)
+
+
+def test_with_no_disk_all_the_free_memory_is_used(tiny_folder, treebank, monkeypatch):
+    monkeypatch.setattr(budget, "_SAFE_SHARE", 1e-6)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
+    monkeypatch.setattr(ScratchShelf, "put", None)
+    assert probe(tiny_folder, *treebank, "depth").grid("depth").shape == (2, 3)

@@ -1,6 +1,8 @@
 """Real processes on gloo, over the loopback interface."""
 
 import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import sys
 import pytest
 import torch
 from studies import EVERYTHING, assert_same_scores, environment, saved_table, watch_reading
+from tiny_models import tiny_model
 
 from lingprobe import SoftmaxProbe, probe
 from lingprobe.cli.main import main
@@ -111,10 +114,17 @@ def test_a_dead_rank_ends_the_job(tiny_folder):
     assert not os.listdir()
 
 
-def test_ranks_with_different_text_are_refused(tiny_folder, treebank):
-    command = ["-m", "lingprobe", "probe", "--model", tiny_folder, "--data"]
-    for status, _, message in ranks(*([*command, path] for path in treebank)):
-        assert (status, "ranks 0 and 1 differ in their" in message) == (2, True)
+def test_ranks_with_different_labels_or_weights_are_refused(tiny_folder, treebank, tmp_path):
+    (tmp_path / "other.conllu").write_text(treebank[1].read_text("utf-8").replace("\tADJ\t", "\tNOUN\t"), "utf-8")
+    other = shutil.copytree(tiny_folder, tmp_path / "other")
+    tiny_model("gpt2", initializer_range=0.1).save_pretrained(other)
+    script = "import sys; from lingprobe.cli.main import main; print(main(sys.argv[1:8]), main(sys.argv[8:]))"
+    commands = (
+        ["-c", script, "probe", "--model", tiny_folder, "--data", treebank[0], "--test", test, "steer", "-M", model]
+        for test, model in [(treebank[1], tiny_folder), ("other.conllu", other)]
+    )
+    for _, printed, message in ranks(*commands):
+        assert (printed, re.findall(r"0 and 1 differ in their (\w+)", message)) == ("2 2\n", ["labels", "model"])
 
 
 @pytest.mark.parametrize(("cells", "width", "classes"), [(1, 768, 50), (3, 64, 17)])

@@ -42,6 +42,8 @@ def test_offloaded_weights_count_in_the_cache(treebank, tmp_path, monkeypatch):
 def test_the_flag_and_what_it_excludes(tiny_folder, treebank, tmp_path):
     files = ["--model", str(tiny_folder), "--data", str(treebank[1]), "--out", str(tmp_path / "out")]
     assert main(["probe", *files, "--tasks", "depth", "--device-map", "auto"]) == 0
+    places = {"transformer": FIRST, "lm_head": FIRST}
+    assert probe(tiny_folder, treebank[1], tasks="depth", device_map=places).grid("depth").shape == (2, 3)
     with pytest.raises(InputError, match="and no device"):
         probe(tiny_folder, device_map="auto", device="cpu")
     with pytest.raises(InputError, match="load it in its dtype"):

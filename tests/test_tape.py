@@ -1,8 +1,9 @@
 import pytest
 import torch
-from tiny_models import CAUSAL
+from tiny_models import CAUSAL, tiny_model, tiny_tokenizer
 from tiny_steering import HEAD, OTHER_WORDS, PROMPT, WORDS, tiny_steerer
 
+from lingprobe import Steerer
 from lingprobe.steering import replay
 from lingprobe_kernels.cpu.tape import Tape
 
@@ -72,3 +73,10 @@ def test_replayed_steering_is_bit_for_bit_the_same(family, way, backend, monkeyp
     plays.clear()
     monkeypatch.setattr(replay, "_LONGEST_TAPE", 0)
     assert (replayed, plays) == (generate(), [])
+
+
+def test_a_users_hook_runs_at_every_token():
+    model, calls = tiny_model("gpt2"), []
+    model.lm_head.register_forward_hook(lambda *_: calls.append(None))
+    Steerer(model, tiny_tokenizer()).generate(PROMPT, length=9, stop_at_eos=False)
+    assert len(calls) == 9

@@ -1,12 +1,13 @@
 """A text's activations, served a group of sites at a time, so that each is fetched once."""
 
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from lingprobe.activations.budget import Budget, Needs, gigabytes, sites_together
@@ -38,13 +39,15 @@ class Archive:
         self.team, self.chunks = resources.team, list(cut_into_chunks(text.windows, training_rows))
         self._model, self._memory, self._root = model, resources.memory, resources.cache
         self._rows, self._training_rows = len(text.sources), training_rows
+        self._longest = max(len(window.token_ids) for window in text.windows)
         widest = max(self._row_bytes([Site(1, of_heads)]) for of_heads in (False, True))
         self._together = sites_together(self._rows * widest, model.network.device)
         self._pooling = Pooling(text.windows, model.network.device)
         if self.team.size > 1:
-            self.team.require_same(text=digest(text.windows, training_rows), model=model_digest(model.network))
+            facts = {"text": digest(text.windows, training_rows), "device": model.network.device.type}
+            self.team.require_same(**facts, model=model_digest(model.network))
         self._budget = Budget.of(resources.memory, model.network.device, self.team)
-        self._cache = None if self._root is None else CacheShelf.of(self._root, model)
+        self._cache = None if self._root is None else CacheShelf.of(self._root, model, self._longest)
 
     @property
     def is_cached(self) -> bool:
@@ -54,9 +57,16 @@ class Archive:
         """Those that this rank keeps and fits."""
         return [site for group in self.team.share(list(_in_groups(sites, self._together))) for site in group]
 
-    def require_room(self, sites: Sequence[Site], later: Sequence[Sequence[Site]]) -> None:
-        """For the intact model's reading, and for those that will follow it."""
-        self._require_room(self._cache, sites, sum(self._needs(own).kept for own in later))
+    def require_room(self, sites: Sequence[Site], later: Mapping[str, Sequence[Site]]) -> None:
+        """For the intact model's reading, and for those that will follow it, which are named by what they do."""
+        cache, texts = self._cache, [chunk.name for chunk in self.chunks] if later else []
+        # What an earlier run made room for may be there already. Each reading checks again as it starts.
+        notes = {digest("room", name, self.own(own), texts): self._needs(own).kept for name, own in later.items()}
+        new = {name: size for name, size in notes.items() if cache is not None and cache.recall(name) is None}
+        self._require_room(cache, sites, sum(new.values()))
+        for name, size in new.items():
+            assert cache is not None
+            cache.remember(name, torch.tensor(size))
 
     def shelf(self, model: LanguageModel, sites: Sequence[Site], edit: object) -> AbstractContextManager[Shelf]:
         """`edit` tells apart whatever is done to the model as it reads, and is None for nothing."""
@@ -66,7 +76,7 @@ class Archive:
             self._require_room(None, sites)
             place = self._budget.place_for(self._needs(sites))
             return scratch_shelf() if place is None else nullcontext(MemoryShelf(place))
-        intact = self._cache if model is self._model else CacheShelf.of(self._root, model)
+        intact = self._cache if model is self._model else CacheShelf.of(self._root, model, self._longest)
         shelf = intact if edit is None else intact.under(edit)
         self._require_room(shelf, sites)
         return nullcontext(shelf)
@@ -123,21 +133,21 @@ class Archive:
     def _require_room(self, cache: CacheShelf | None, sites: Sequence[Site], later: int = 0) -> None:
         self._budget.require_room(needs := self._needs(sites))
         if cache is None:
-            self._require_disk(0 if self._budget.place_for(needs) else needs.kept)
-            return
-        own = self.own(sites)
-        lacking = sum(len(c) * self._row_bytes([site for site in own if not cache.holds(c, site)]) for c in self.chunks)
-        # After a first reading that was finished, the later ones may be there too. Each checks again.
-        self._require_disk(lacking and lacking + later)
-
-    def _require_disk(self, own: int) -> None:
+            lacking = 0 if self._budget.place_for(needs) else needs.kept
+        else:
+            own = self.own(sites)
+            lacking = sum(len(c) * self._row_bytes([s for s in own if not cache.holds(c, s)]) for c in self.chunks)
         folder = self._root or scratch_folder()
         disk = nearest_existing(folder)
-        needed, free = self.team.sum_on_host(own, disk.stat().st_dev), shutil.disk_usage(disk).free
-        if needed > free:
+        needed, free = self.team.sum_on_host(lacking + later, disk.stat().st_dev), shutil.disk_usage(disk).free
+        if needed <= free:
+            return
+        self._budget = self._budget.stretched()
+        if cache is not None or self._budget.place_for(needs) is None:
             raise InputError(
                 f"the activations need {gigabytes(needed)} of disk, but {folder} has {gigabytes(free)} free; "
-                "give cache a folder on a larger disk, or use fewer layers, no heads, a 16-bit dtype or less text"
+                "give cache a folder on a larger disk, allow more memory, "
+                "or use fewer layers, no heads, a 16-bit dtype or less text"
             )
 
 

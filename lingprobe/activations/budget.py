@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 
 import torch
@@ -70,16 +70,21 @@ class Budget:
         on_device, on_host = (min(size, own) if size else int(_SAFE_SHARE * own) for own in free)
         return cls(device, on_device, on_host, available=free[0], stated=size is not None)
 
+    def stretched(self) -> "Budget":
+        """For when there is no disk to turn to: all that is free, unless the user set the limit."""
+        return self if self.stated else replace(self, on_device=self.available, on_host=int(self.on_host / _SAFE_SHARE))
+
     def require_room(self, needs: Needs) -> None:
         """A layer is one probe, and cannot be split."""
         least = max(needs.site + needs.solver, needs.chunk)
-        remedy = "use a 16-bit dtype or less text"
+        what = "reading one batch" if least == needs.chunk else "one layer"
+        remedy = f"use a 16-bit dtype or {'fewer layers' if least == needs.chunk else 'less text'}"
         if least > self.available:
             raise InputError(
-                f"one layer needs {gigabytes(least)}, but {self.device} has {gigabytes(self.available)} free; {remedy}"
+                f"{what} needs {gigabytes(least)}, but {self.device} has {gigabytes(self.available)} free; {remedy}"
             )
         if self.stated and least > max(self.on_device, _ALWAYS_ALLOWED):
-            raise InputError(f"one layer needs {gigabytes(least)}, more than memory allows; raise it, or {remedy}")
+            raise InputError(f"{what} needs {gigabytes(least)}, more than memory allows; raise it, or {remedy}")
 
     def place_for(self, needs: Needs) -> torch.device | None:
         """None stands for the disk."""

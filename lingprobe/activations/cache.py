@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 import torch
@@ -18,11 +18,12 @@ from lingprobe.activations.chunks import Chunk
 from lingprobe.errors import InputError
 from lingprobe.files import DRAFT_SUFFIX
 from lingprobe.models.capture import Site
-from lingprobe.models.identity import are_close, digest, model_digest, trial_states
+from lingprobe.models.identity import are_close, digest, long_trial_states, model_digest
 from lingprobe.models.language_model import LanguageModel
 from lingprobe.tensor_files import read_tensors, write_tensors
 
 _FORMAT, _VERSION, _SUFFIX = "lingprobe-activations", "1", ".safetensors"
+_FILE_BYTES = 2**26  # writing a file takes two copies of it
 _DRAFT_SECONDS = 3600  # an older draft is that of a run that was killed
 
 
@@ -41,16 +42,16 @@ class CacheShelf:
                     draft.unlink()
 
     @classmethod
-    def of(cls, root: Path, model: LanguageModel) -> "CacheShelf":
+    def of(cls, root: Path, model: LanguageModel, longest_window: int) -> "CacheShelf":
         """Weights do not show a hook or a switched-off adapter, so the model must also compute what it did then."""
-        states, name = trial_states(model, len(model.anatomy.blocks)), model_digest(model.network)
+        states, name = long_trial_states(model, longest_window).nan_to_num(), model_digest(model.network)
         tolerance = max(2 * torch.finfo(model.network.dtype).eps, 1e-4)
         for shelf in (cls(root / f"{name}.{number}") for number in count()):
             known = shelf.recall("trial")
             if known is None and not shelf._files:
-                shelf.remember("trial", states.nan_to_num())
+                shelf.remember("trial", states)
                 known = shelf.recall("trial")
-            if known is not None and are_close(states.nan_to_num(), known, tolerance):
+            if known is not None and are_close(states, known, tolerance):
                 break
         return shelf
 
@@ -61,10 +62,11 @@ class CacheShelf:
         return str(site) in self._contents_of(chunk)
 
     def put(self, chunk: Chunk, states: Mapping[Site, Tensor]) -> None:
-        tensors = {str(site): own for site, own in states.items()}
-        path = self._folder / f"{chunk.name}-{digest(sorted(tensors))}{_SUFFIX}"
-        write_tensors(path, _FORMAT, _VERSION, tensors, {})
-        self._contents_of(chunk).update(dict.fromkeys(tensors, path))
+        waiting, most = iter(states.items()), max(_FILE_BYTES // max(own.nbytes for own in states.values()), 1)
+        while tensors := {str(site): own for site, own in islice(waiting, most)}:
+            path = self._folder / f"{chunk.name}-{digest(sorted(tensors))}{_SUFFIX}"
+            write_tensors(path, _FORMAT, _VERSION, tensors, {})
+            self._contents_of(chunk).update(dict.fromkeys(tensors, path))
 
     def get(self, chunk: Chunk, sites: Sequence[Site]) -> Iterator[Tensor]:
         for name in map(str, sites):

@@ -9,6 +9,7 @@ from lingprobe import defaults
 from lingprobe.cli.generation import Generation, Joined, add_generation_options
 from lingprobe.errors import InputError
 from lingprobe.files import write_whole
+from lingprobe.launch import is_follower
 from lingprobe.steering.bags import read_bags
 from lingprobe.steering.samples import FORMAT_VERSION, Sample, load_samples
 
@@ -41,6 +42,10 @@ def run(generation_defaults: dict[str, Any], **options: Any) -> None:
         raise InputError("give something to steer by (-B, --avoid or -D), or --samples")
     if samples and (unused := [name for name, usual in generation_defaults.items() if options[name] != usual]):
         print(f"lingprobe: --samples generates nothing, so these have no effect: {', '.join(unused)}", file=sys.stderr)
+    if is_follower():  # rank 0 does the scoring
+        if samples is None:
+            _generate(job)
+        return
 
     from lingprobe.steering.evaluation import Evaluator
 

@@ -4,14 +4,14 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lingprobe import __version__
 from lingprobe.cli import apply, evaluate, probe, steer, train_head
 from lingprobe.errors import InputError
-from lingprobe.launch import is_follower
+from lingprobe.launch import is_follower, is_one_of_several
 from lingprobe.printable import printable
 
 
@@ -39,11 +39,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options = vars(command_parser().parse_args(arguments))
         run = options.pop("run")
-        if not is_follower():
+        if is_one_of_several() and run in (probe.run, steer.run, evaluate.run):
+            _run_as_a_rank(run, options)
+        else:
             run(**options)
-        elif run in (probe.run, steer.run, evaluate.run):  # the other commands have no work to share
-            with redirect_stdout(io.StringIO()):
-                run(**options | dict.fromkeys(options.keys() & {"out", "html"}))
     except InputError as error:
         print(f"lingprobe: error: {printable(str(error))}", file=sys.stderr)
         return 2
@@ -52,3 +51,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return 0
+
+
+def _run_as_a_rank(run: Callable[..., None], options: dict[str, Any]) -> None:
+    from lingprobe.team import team_for
+
+    team = team_for(distributed=True)  # first, so that no rank waits for one that has given up
+    if not (options.get("no_cuda") or options.get("device_map")):
+        options["device"] = team.own_device(options["device"])
+    if not is_follower():
+        return run(**options)
+    with redirect_stdout(io.StringIO()):
+        return run(**options | dict.fromkeys(options.keys() & {"out", "html"}))

@@ -42,17 +42,18 @@ def find_anatomy(model: Any) -> Anatomy:
     projections, joined_width = _trace_projections(model, attentions, config.hidden_size)
     if joined_width % heads:
         raise _unsupported(model, f"its output projections do not take {heads} equal heads")
+    causal = _is_causal(config, attentions[0])
     return Anatomy(
         blocks=blocks,
         projections=projections,
         width=config.hidden_size,
         heads=heads,
         head_width=joined_width // heads,
-        causal=_is_causal(config, attentions[0]),
+        causal=causal,
         positions=_positions(model, config),
         vocabulary=len(model.get_input_embeddings().weight),
         stages=[[block] for block in blocks],
-        tokenwise=tokenwise_modules(model, blocks),
+        tokenwise=tokenwise_modules(model, blocks) if causal else [],
     )
 
 

@@ -39,10 +39,8 @@ def sites_of(anatomy: Anatomy, layers: Sequence[int], with_heads: bool) -> list[
 
 @dataclass(frozen=True)
 class Activations:
-    layer_numbers: list[int]
-    layers: Tensor  # [rows, len(layer_numbers), width]
-    head_layer_numbers: list[int]
-    heads: Tensor  # [rows, len(head_layer_numbers), heads, head_width]
+    layers: Tensor  # [rows, layers, width]
+    heads: Tensor  # [rows, layers but the 0th, heads, head_width]
 
 
 class _Captured(Exception):
@@ -66,7 +64,7 @@ def capture(
     head_layers = [layer for layer in layers if with_heads and layer > 0]
     if head_layers and anatomy.heads_are_slices:
         head_store = layer_store[:, -len(head_layers) :].unflatten(2, (anatomy.heads, -1))
-    return Activations(list(layers), layer_store, head_layers, head_store)
+    return Activations(layer_store, head_store)
 
 
 @torch.no_grad()

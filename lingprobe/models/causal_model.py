@@ -11,8 +11,10 @@ from lingprobe.backend import operations_for
 from lingprobe.errors import InputError
 from lingprobe.models.decoder import Decoder
 from lingprobe.models.encoding import require_known_tokens, special_tokens
+from lingprobe.models.identity import model_digest
 from lingprobe.models.language_model import ModelSource, device_for
 from lingprobe.models.loading import load_pretrained, resolve_dtype
+from lingprobe.team import Team
 
 _PLACEHOLDER = "\ue000"  # a private-use character, which no template holds
 
@@ -67,7 +69,11 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
 
 
 def open_causal_model(
-    source: ModelSource, device: str | torch.device | None, dtype: str | torch.dtype | None, backend: str
+    source: ModelSource,
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    backend: str,
+    team: Team | None = None,
 ) -> CausalModel:
     place = device_for(source, device)
     precision, operations = resolve_dtype(dtype, place), operations_for(backend, place)
@@ -75,6 +81,8 @@ def open_causal_model(
         if isinstance(source, str | os.PathLike):
             source = load_pretrained(os.fspath(source), precision, with_head=True)
         network, tokenizer = source
+        if team is not None and team.size > 1:
+            team.require_same(model=model_digest(network), dtype=precision)
         decoder = Decoder(network, place, precision, operations)
     ends = network.generation_config.eos_token_id
     end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}

@@ -13,7 +13,7 @@ from lingprobe.models.frozen_linear import FrozenLinear, apply_linear
 from lingprobe.models.kv_cache import KVCache, OneToken, Prompts, SeveralTokens, WindowGradient, attend_to_texts
 from lingprobe.models.sloped_gelu import SlopedGelu
 from lingprobe.models.steerable import require_steerable
-from lingprobe.models.working_copy import FastGelu, working_copy
+from lingprobe.models.working_copy import FastGelu, is_hooked, working_copy
 from lingprobe_kernels import Operations
 from lingprobe_kernels.cache_attention.reference import Scoring
 from lingprobe_kernels.memory import allocate
@@ -38,6 +38,9 @@ class Decoder:
         require_steerable(model.config)
         if model.get_output_embeddings() is None:
             raise InputError(f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM")
+        if any(weight.is_meta for weight in model.parameters()):
+            raise InputError("steering needs the whole model on one device, but some weights are offloaded")
+        self.is_hooked = any(map(is_hooked, model.modules()))
         AttentionInterface.register("lingprobe", _attention)
         self.operations, self.device, self._weight_dtype = operations, device, dtype or model.dtype
         self.name: str = model.name_or_path or type(model).__name__

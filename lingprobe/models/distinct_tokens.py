@@ -16,12 +16,13 @@ from lingprobe.models.working_copy import FastLinear, is_hooked, replacing_forwa
 
 
 def tokenwise_modules(model: Any, blocks: list[nn.Module]) -> list[nn.Module]:
-    """None unless the family is known to look only back, and no hook can treat positions differently."""
+    """None unless the family is known to look only back, and no hook or subclass can treat positions differently."""
     config = model.config
     known = config.model_type in FAMILIES and not getattr(config, "use_bidirectional_attention", False)
     if not (known and getattr(config, "is_causal", True) and model.device.type == "cpu"):
         return []
-    if any(map(is_hooked, model.modules())):
+    homes = {type(module).__module__.partition(".")[0] for module in model.modules()}
+    if not homes <= {"torch", "transformers", "lingprobe"} or any(map(is_hooked, model.modules())):
         return []
     feeding: list[Any] = [block.mlp for block in blocks]
     within = {module for mlp in feeding for module in mlp.modules()}

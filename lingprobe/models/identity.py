@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from lingprobe.models.language_model import LanguageModel
 from lingprobe.models.spread import weights_at_hand
 
 _TRIAL_TOKENS = range(200, 208)
+_STRETCHES = 32
 _BESIDE_THE_POINT = ("_name_or_path", "transformers_version", "architectures", "dtype")
 
 
@@ -34,17 +35,32 @@ def model_digest(network: Any) -> str:
 
 
 def trial_states(model: LanguageModel, layer: int) -> Tensor:
-    """What a layer makes of a fixed input: [width], on the host."""
+    """What a layer makes of a short, fixed input: [width], on the host."""
+    count = min(len(_TRIAL_TOKENS), model.anatomy.positions or sys.maxsize)
+    return _means(model, layer, _TRIAL_TOKENS[:count], [range(count - 1, count)])[0]
+
+
+def long_trial_states(model: LanguageModel, longest_window: int) -> Tensor:
+    """The last layer's mean over each stretch of a fixed input that is at least as long: [stretches, width]."""
+    count = min(1 << (longest_window - 1).bit_length(), model.anatomy.positions or sys.maxsize)
+    step = -(-count // _STRETCHES)
+    spans = [range(start, min(start + step, count)) for start in range(0, count, step)]
+    return _means(model, len(model.anatomy.blocks), [32 + place * 37 % 211 for place in range(count)], spans)
+
+
+def _means(model: LanguageModel, layer: int, token_ids: Sequence[int], spans: list[range]) -> Tensor:
     anatomy = model.anatomy
-    token_ids = [token % anatomy.vocabulary for token in _TRIAL_TOKENS][: anatomy.positions]
-    window = Window(token_ids, [0], [range(len(token_ids) - 1, len(token_ids))])
-    states = torch.empty(1, anatomy.width, dtype=torch.float32, device=model.network.device)
+    window = Window([token % anatomy.vocabulary for token in token_ids], list(range(len(spans))), spans)
+    states = torch.empty(len(spans), anatomy.width, dtype=torch.float32, device=model.network.device)
     capture_into(model.network, anatomy, [window], {Site(layer): states})
-    return states[0].cpu()
+    return states.cpu()
 
 
 def are_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())
+    """Row by row."""
+    if found.shape != expected.shape:
+        return False
+    return bool(((found - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all())
 
 
 def _configuration(network: Any) -> Iterator[bytes]:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +72,11 @@ def open_model(
     place = device_for(source, device)
     precision = resolve_dtype(dtype, place)
     if isinstance(source, str | os.PathLike):
-        load = load_with_any_head if with_loss else partial(load_pretrained, with_head=False)
-        model, tokenizer = load(os.fspath(source), precision, device_map=device_map)
+        if with_loss or device_map is not None:  # a map names the modules as the checkpoint does
+            model, tokenizer = load_with_any_head(os.fspath(source), precision, device_map)
+        else:
+            model, tokenizer = load_pretrained(os.fspath(source), precision, with_head=False)
+        place = place if device_map is None else model.device
     else:
         model, tokenizer = source
     with_loss = with_loss and model.get_output_embeddings() is not None

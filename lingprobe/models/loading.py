@@ -44,9 +44,7 @@ def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torc
     return _DTYPES[name]
 
 
-def load_pretrained(
-    name: str, dtype: torch.dtype | None, with_head: bool, device_map: DeviceMap = None
-) -> tuple[Any, Any]:
+def load_pretrained(name: str, dtype: torch.dtype | None, with_head: bool) -> tuple[Any, Any]:
     """The model, with or without its next-token head, and its tokenizer."""
     from transformers import AutoModel, AutoModelForCausalLM
 
@@ -54,7 +52,7 @@ def load_pretrained(
         require_steerable(config)
         return AutoModelForCausalLM
 
-    return _load(name, dtype, steerable if with_head else lambda config: AutoModel, device_map)
+    return _load(name, dtype, steerable if with_head else lambda config: AutoModel)
 
 
 def load_with_any_head(name: str, dtype: torch.dtype | None, device_map: DeviceMap = None) -> tuple[Any, Any]:

@@ -79,14 +79,20 @@ def _set_up(
 ) -> Workbench:
     """Refuses a study that will not fit in memory or on the disk."""
     if resources.team.size > 1:
-        labels = [(task.sizes, task.train.targets.tolist() if isinstance(task, Task) else None) for task in tasks]
-        resources.team.require_same(options=plan.choices(), labels=digest(labels))
+        targets = [
+            part.targets.tolist() for task in tasks if isinstance(task, Task) for part in (task.train, task.test)
+        ]
+        words = [source.word for source in material.text.sources]
+        resources.team.require_same(options=plan.choices(), labels=digest(targets, words))
     test, layers = material.test, plan.layers_of(model.anatomy)
     bootstrap = Bootstrap(test[-1].sentence - test[0].sentence + 1, plan.resamples, int(plan.settings.seed))
     archive = Archive(model, material.text, material.training_rows, resources)
     bench = Workbench(model, material, plan, layers, tasks, bootstrap, archive, progress)
-    later = plan.ablated_layers(layers), layers if "random-weights" in plan.controls else []
-    archive.require_room(bench.sites(layers), [bench.sites(own) for own in later if own])
+    later = {
+        f"{plan.ablation_mode} for {plan.ablated}": plan.ablated_layers(layers),
+        f"untrained {plan.settings.seed}": layers if "random-weights" in plan.controls else [],
+    }
+    archive.require_room(bench.sites(layers), {name: bench.sites(own) for name, own in later.items() if own})
     return bench
 
 

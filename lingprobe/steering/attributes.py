@@ -22,6 +22,11 @@ class Attributes:
     def __bool__(self) -> bool:
         return bool(self.bags) or self.classifier is not None
 
+    def facts(self) -> object:
+        """Plain values that are equal where the attributes are."""
+        tensors = self.head_mask, *getattr(self.classifier, "keywords", {}).values()
+        return self.bags, self.avoid_last, self.class_index, [own.tolist() for own in tensors if own is not None]
+
     def class_loss(self, mean_states: Tensor) -> Tensor:
         assert self.classifier is not None
         return -self.classifier(mean_states).log_softmax(1)[:, self.class_index]

@@ -14,7 +14,9 @@ _LONGEST_TAPE = 2**29
 
 def replayable(step: Callable[[], None], decoder: Decoder) -> Callable[[], None]:
     """`step` must work on fixed buffers. Each call of the result runs it exactly once."""
-    if decoder.operations.name == "reference" or (decoder.operations.name == "triton" and decoder.device.type == "cpu"):
+    is_interpreted = decoder.operations.name == "triton" and decoder.device.type == "cpu"
+    # A replay runs no Python, and a user's hook may do something else at each token.
+    if decoder.operations.name == "reference" or is_interpreted or decoder.is_hooked:
         return step
     return _GraphReplay(step, decoder.device) if decoder.device.type == "cuda" else _TapeReplay(step)
 

@@ -56,7 +56,8 @@ class Steerer:
     ) -> None:
         self._team = team_for(distributed)
         device = self._team.own_device(device) if tokenizer is None and not isinstance(model, tuple) else device
-        self._model = open_causal_model(model if tokenizer is None else (model, tokenizer), device, dtype, backend)
+        source = model if tokenizer is None else (model, tokenizer)
+        self._model = open_causal_model(source, device, dtype, backend, self._team)
         self._decoder, self._speller = self._model.decoder, Speller(self._model)
         self.tokenizer = self._model.tokenizer
 
@@ -174,7 +175,8 @@ class Steerer:
     def _run(self, job: _Job, watch: Callable[[list[int], int, list[list[int]]], None]) -> list[Sample]:
         settings, samples = job.settings, {}
         end_tokens = self._model.end_tokens if settings.stop_at_eos else set()
-        self._team.require_same(prompts=job.requests, options=settings, bags=(job.bags, job.avoided))
+        if self._team.size > 1:
+            self._team.require_same(prompts=job.requests, options=settings, attributes=job.attributes.facts())
         own = self._team.share(range(len(job.requests)))
         for places in plan_batches(self._decoder, self._team.share(job.requests), settings):
             indices = [own[place] for place in places]
