@@ -1,6 +1,7 @@
 """The manual's commands and snippets run as written, and its links lead somewhere.
 
-The commands of a block marked `<!-- slow -->` are only parsed, unless LINGPROBE_SLOW_DOCS is set.
+The commands of a block marked `<!-- slow -->`, and those on the page about large jobs, are only parsed, unless
+LINGPROBE_SLOW_DOCS is set.
 """
 
 import os
@@ -31,7 +32,7 @@ def test_commands_and_snippets_run(page, tmp_path, monkeypatch, request, hub):
     monkeypatch.chdir(tmp_path)
     names = {}
     for slow, language, code in BLOCK.findall(text):
-        if runs := run_all or not slow:
+        if runs := run_all or not (slow or page.name == "scale.md"):
             for model in re.findall(r"(?:distilbert|openai-community)/[\w-]+", code):
                 hub(model)
             if 'apply("' in code:
