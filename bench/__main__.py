@@ -2,10 +2,11 @@
 
 import argparse
 import re
+import sys
 from importlib import import_module
 from pathlib import Path
 
-from bench.rows import RESULTS, device_name, record, versions
+from bench.rows import RESULTS, device_name, run_cases, versions
 from lingprobe.models.loading import resolve_device
 
 SUITES = (
@@ -23,7 +24,7 @@ SUITES = (
 )
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--cases", default="", metavar="REGEX", help="only the cases whose names hold a match")
@@ -33,14 +34,15 @@ def main(arguments: list[str] | None = None) -> None:
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()}")
     print(f"{device_name(device)}; {versions()}")
+    passed = True
     for suite in () if options.pages else options.suites or SUITES:
-        for name, measure in import_module(f"bench.suites.{suite}").cases(device).items():
-            if re.search(options.cases, name):
-                record(options.out, suite, rows := list(measure()), device)
-                print(*rows, sep="\n", flush=True)
+        cases = import_module(f"bench.suites.{suite}").cases(device)
+        chosen = {name: measure for name, measure in cases.items() if re.search(options.cases, name)}
+        passed &= run_cases(suite, chosen, options.out, device)
     if options.out == RESULTS:
         import_module("bench.pages").write_pages()
+    return int(not passed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

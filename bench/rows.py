@@ -1,6 +1,7 @@
 """A measurement, and the CSV file that holds them."""
 
 import platform
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, fields
 from functools import cache
@@ -45,6 +46,22 @@ def read_rows(path: Path) -> pandas.DataFrame:
     columns = ["suite", *(field.name for field in fields(Row)), "device", "versions"]
     table = pandas.read_csv(path, dtype={"case": str}) if path.exists() else pandas.DataFrame(columns=columns)
     return table.fillna({"timed_on": "", "note": ""})
+
+
+def run_cases(suite: str, cases: Cases, path: Path, device: torch.device) -> bool:
+    """Whether all passed. Each row is kept as soon as it is measured."""
+    passed = True
+    for name, measure in cases.items():
+        rows = []
+        try:
+            for row in measure():
+                rows.append(row)
+                record(path, suite, rows, device)
+                print(row, flush=True)
+        except Exception:
+            print(f"{name} failed:\n{traceback.format_exc()}", flush=True)
+            passed = False
+    return passed
 
 
 def record(path: Path, suite: str, rows: Sequence[Row], device: torch.device) -> None:

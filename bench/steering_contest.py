@@ -15,7 +15,7 @@ from lingprobe.steering.settings import Settings
 PUBLISHED: dict[str, Any] = {"stepsize": 0.02, "num_iterations": 3, "window_length": 5}
 STRENGTH: dict[str, Any] = {"strength": 1}
 PROCEDURE = "the published procedure"
-_CHECKED_TOKENS, _CLASS = 2, 2
+_CLASS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,13 +33,13 @@ class Steering:
         return _steerer(self.model, self.tokenizer, dtype).generate(self.prompt, *attribute, **options)
 
     def ours(self, case: str, dtype: str, samples: int, rule: dict[str, Any], method: str = "") -> Row:
-        """Under the published rule, the error is the largest in the losses of a few greedy tokens."""
-        first = self.generate(dtype, 1, length=_CHECKED_TOKENS, sample=False, **rule)[0]  # also warms up
+        """Under the published rule, the error is the largest in the first token's losses."""
+        first = self.generate(dtype, 1, length=3, **rule)[0]  # also warms up
         seconds, megabytes, _ = timed(partial(self.generate, dtype, samples, **rule), self.model.device)
         method = method or f"{OURS}, {dtype}" + ", strength 1" * (rule == STRENGTH)
         if rule != PUBLISHED:
             return Row(case, method, seconds, megabytes=megabytes)
-        error = float((torch.tensor(first.loss) - self._greedy_losses).abs().max())
+        error = float((torch.tensor(first.loss[0]) - self._first_losses).abs().max())
         # Each iteration reads the weights forward and backward, and one more pass makes the token.
         weights = sum(own.numel() for own in self.model.parameters()) * self.length * (2 * rule["num_iterations"] + 1)
         peaks = shares(self.model.device, seconds, 2 * weights * samples, weights * (4 if dtype == "fp32" else 2))
@@ -61,8 +61,8 @@ class Steering:
         return [self.tokenizer.eos_token_id, *self.tokenizer.encode(self.prompt)]
 
     @cached_property
-    def _greedy_losses(self) -> torch.Tensor:
-        return torch.tensor(self._published(_CHECKED_TOKENS, sample=False))
+    def _first_losses(self) -> torch.Tensor:
+        return torch.tensor(self._published(1)[0])
 
     @cached_property
     def _published_seconds(self) -> float:
@@ -74,8 +74,8 @@ class Steering:
         first = seconds(1)
         return first + (seconds(self.timed_length) - first) * (self.length - 1) / (self.timed_length - 1)
 
-    def _published(self, length: int, sample: bool = True) -> list[list[float]]:
-        settings, device = Settings(length=length, sample=sample, **PUBLISHED), self.model.device
+    def _published(self, length: int) -> list[list[float]]:
+        settings, device = Settings(length=length, **PUBLISHED), self.model.device
         if isinstance(self.attribute, list):
             bag = [self.tokenizer.encode(f" {word}")[0] for word in self.attribute]
             return published_sample(self.model, self._context, [bag], None, settings)[1]

@@ -10,9 +10,8 @@ import torch
 from bench import pages
 from bench.contest import COMPILED, ORIGINAL, contest, peers_for
 from bench.gpu import __main__ as gpu
-from bench.gpu.stages import run_cases
 from bench.problems import Shape, synthetic
-from bench.rows import OURS, RESULTS, Row, read_rows, record
+from bench.rows import OURS, RESULTS, Row, read_rows, record, run_cases
 
 CPU = torch.device("cpu")
 

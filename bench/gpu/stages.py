@@ -1,7 +1,6 @@
 """One stage, in its own process: `python -m bench.gpu.stages STAGE ROWS.csv DEVICE`. A CPU gets toy sizes."""
 
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,7 @@ from unittest.mock import patch
 
 import torch
 
-from bench.rows import OURS, Cases, Row, record
+from bench.rows import OURS, Cases, Row, run_cases
 from bench.suites import kernels, machine
 from bench.suites.kernels import Sized, attention, kv_step, moments, ridge_path, softmax_pass, steering_loss
 from lingprobe_kernels import operations
@@ -127,22 +126,6 @@ STAGES: dict[str, Callable[[torch.device], Cases]] = {
     "softmax": partial(grid_cases, 17),
     "ridge": partial(grid_cases, 0),
 }
-
-
-def run_cases(stage: str, cases: Cases, path: Path, device: torch.device) -> bool:
-    """Whether all passed. Each row is kept as soon as it is measured."""
-    passed = True
-    for name, measure in cases.items():
-        rows = []
-        try:
-            for row in measure():
-                rows.append(row)
-                record(path, stage, rows, device)
-                print(row)
-        except Exception:
-            print(f"{name} failed:\n{traceback.format_exc()}")
-            passed = False
-    return passed
 
 
 if __name__ == "__main__":

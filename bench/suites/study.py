@@ -1,5 +1,6 @@
 """The parts of a study beyond linear probes, and training an attribute head."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -89,7 +90,8 @@ def head(case: str, device: torch.device) -> Iterator[Row]:
         "LogisticRegressionCV": make_pipeline(StandardScaler(), LogisticRegressionCV()).fit,
     }
     for method, fit in methods.items():
-        with threadpool_limits(None if method == OURS else 1):  # which is scikit-learn's quickest
+        # One thread is scikit-learn's quickest.
+        with threadpool_limits(None if method == OURS else 1), warnings.catch_warnings(action="ignore"):
             seconds, megabytes, fitted = timed(partial(fit, states[:count], labels[:count]), states.device)
         yield Row(case, method, seconds, megabytes=megabytes, score=fitted.score(states[count:], labels[count:]))
 

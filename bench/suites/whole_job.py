@@ -56,7 +56,7 @@ def reading(device: torch.device) -> Iterator[Row]:
     read = partial(capture, model.network, model.anatomy, text, range(ewt.GRIDS["layers"]))
     seconds, megabytes, found = timed(read, device)
     error = float(found.heads.flatten(1, 2).sub_(plain.result[1]).abs_().max())
-    weights = sum(own.numel() for block in model.anatomy.blocks for own in block.parameters())
+    weights = 12 * model.anatomy.width**2 * len(model.anatomy.blocks)
     arithmetic, _ = shares(device, seconds, 2 * weights * sum(len(own.token_ids) for own in text.windows), 0)
     yield Row(_READING, OURS, seconds, megabytes=megabytes, error=error, arithmetic=arithmetic)
     yield Row(_READING, "transformers", plain.seconds, megabytes=plain.megabytes)

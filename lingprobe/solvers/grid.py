@@ -58,7 +58,7 @@ class ProbeGrid(CellRecord):
         size, outputs = piece_size(self.centre.device), self.slopes.shape[1]
         is_small = len(features.rows) * self.centre.numel() < size  # not worth loading compiled code for
         project = operations_for("torch" if is_small else backend, self.centre.device).project
-        step = max(size // (_ROWS_PER_PRODUCT * max(features.width, outputs)), 1)
+        step = max(size // (min(_ROWS_PER_PRODUCT, len(features.rows) or 1) * max(features.width, outputs)), 1)
         for first in range(0, features.cells, step):
             cells = slice(first, first + step)
             group, centre = features.select(cells), self.centre[cells].to(dtype)
