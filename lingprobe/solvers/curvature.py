@@ -23,7 +23,9 @@ _LEAST_SPREAD = 1e-6
 
 
 def sample_size(rows: int, width: int, classes: int) -> int:
-    return min(rows, max(min(max(rows // 8, 32 * classes), 2048), 512, min(3 * width, 4096), 16 * classes))
+    """An eighth of the rows, or less where few classes make a pass cheap; and enough for the classes and the width."""
+    affordable = min(max(rows * min(classes, 4) // 32, 32 * classes), 2048)
+    return min(rows, max(affordable, 512, min(3 * width, 4096), 16 * classes))
 
 
 @dataclass(frozen=True)
