@@ -18,7 +18,7 @@ from lingprobe import RidgeProbe, SoftmaxProbe
 from lingprobe.solvers.softmax import TOLERANCE
 
 ORIGINAL, COMPILED = "ling_probe.py's loop", "torch.compile"
-_POLISHING_STEPS = 20
+_POLISH = 20  # steps in fp64
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def fit_ours(problem: Problem, backend: str = "auto") -> tuple[Any, Tensor]:
 def contest(case: str, problem: Problem, peers: dict[str, Peer], budget: float, backend: str = "auto") -> Iterator[Row]:
     """A peer that would need over `budget` seconds is timed on evenly spaced cells.
 
-    A row's error is how far the first cell's objective is above its fp64 optimum.
+    A row's error is how far the middle cell's objective is above its fp64 optimum.
     """
     device, (rows, _, width) = problem.train.device, problem.train.shape
     warm_up = synthetic(Shape(60, 1, 8, min(problem.classes, 3), problem.l2), device)
@@ -73,47 +73,53 @@ def contest(case: str, problem: Problem, peers: dict[str, Peer], budget: float, 
         yield ours
         yield from (_race(case, name, peer, problem, scores, budget)[0] for name, peer in peers.items())
         return
-    weights, first = _standardised_weights(probe, problem), problem.only(slice(1))
-    best = softmax.polished(first, weights[:1], _POLISHING_STEPS) if problem.classes else ridge.exact_weights(first)
-    optimum = first.objectives(best)
+    weights, middle = _standardised_weights(probe, problem), _spaced(problem.cells, 1)
+    checked = problem.only(middle)
+    best = softmax.polished(checked, weights[middle], _POLISH) if problem.classes else ridge.exact_weights(checked)
+    optimum = checked.objectives(best)
 
     def gap(own: Tensor | None) -> float | None:
-        return None if own is None else float(first.objectives(own[None].double()) - optimum)
+        return None if own is None else float(checked.objectives(own[None].double()) - optimum)
 
     # The least arithmetic: two products in each pass, or one triangle of the smaller Gram matrix.
     per_number = 4 * problem.classes * float(probe.n_iter_.float().mean() + 1) or min(rows, width)
     arithmetic, bandwidth = shares(device, seconds, per_number * problem.train.numel(), problem.train.nbytes)
-    yield replace(ours, error=gap(weights[0]), arithmetic=arithmetic, bandwidth=bandwidth)
+    yield replace(ours, error=gap(weights[middle][0]), arithmetic=arithmetic, bandwidth=bandwidth)
     if problem.classes:
         groups = problem.in_groups()
         reached = map(Problem.objectives, groups, weights.split(groups[0].cells))
         problem = replace(problem, goals=torch.cat(list(reached)) + TOLERANCE)
     for name, peer in peers.items():
-        row, fit = _race(case, name, peer, problem, scores, budget)
-        yield replace(row, error=gap(fit.weights))
+        row, own = _race(case, name, peer, problem, scores, budget)
+        yield replace(row, error=gap(own))
 
 
-def _race(case: str, name: str, peer: Peer, problem: Problem, ours: Tensor, budget: float) -> tuple[Row, Fit]:
+def _spaced(cells: int, count: int) -> slice:
+    """Evenly, with the middle cell among them. The first layer is far from typical."""
+    step = cells // count
+    first = (cells - 1) // 2 % step
+    return slice(first, first + count * step, step)
+
+
+def _race(case: str, name: str, peer: Peer, problem: Problem, ours: Tensor, budget: float) -> tuple[Row, Tensor | None]:
+    """Also returns the middle cell's weights."""
     device, least = problem.train.device, problem.in_groups()[0].cells if peer.batched else 1
 
-    def spaced(count: int) -> slice:
-        step = problem.cells // count
-        return slice(0, count * step, step)
-
     def run(count: int, seconds: float = 0) -> Any:
-        return timed(partial(peer.fit, problem.only(spaced(count))), device, seconds)
+        work = partial(peer.fit, problem.only(_spaced(problem.cells, count)))
+        if name == COMPILED or (peer.batched and device.type == "cuda"):  # compiles for these shapes
+            work()
+        return timed(work, device, seconds)
 
     count, timing = least, run(least)
-    if name == COMPILED or device.type == "cuda":  # the first run compiled it
-        timing = run(least)
     if timing.seconds < (allowed := budget * peer.patience):
         count = min(int(allowed / timing.seconds) * least, problem.cells)
         timing = run(count, budget / 2)
     seconds, megabytes, fit = timing
     part = f"{count} of {problem.cells} cells" if count < problem.cells else ""
-    score = float(fit.scores.mean())
-    difference = score - float(ours[spaced(count)].mean())
-    return Row(case, name, seconds * problem.cells / count, part, megabytes, score, difference), fit
+    score, cells = float(fit.scores.mean()), _spaced(problem.cells, count)
+    row = Row(case, name, seconds * problem.cells / count, part, megabytes, score, score - float(ours[cells].mean()))
+    return row, None if fit.weights is None else fit.weights[(problem.cells - 1) // 2 // cells.step]
 
 
 def _standardised_weights(probe: Any, problem: Problem) -> Tensor:

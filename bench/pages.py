@@ -14,7 +14,7 @@ from lingprobe.files import drafted
 
 PAGES = sorted(ROOT.glob("docs/*.md"))
 _PLOT = ROOT / "docs/speed.png"
-_TABLE = re.compile(r"(<!-- rows: (\w+)(?: (.+?))? -->\n).*?(<!-- end -->)", re.DOTALL)
+_TABLE = re.compile(r"(<!-- rows: (\w+)(?: ([^\n]+))? -->\n).*?(<!-- end -->)", re.DOTALL)
 _SIDE_BY_SIDE = ("kernels", "shapes", "gpt2", "families")
 
 
@@ -53,6 +53,8 @@ def filled(page: Path, rows: DataFrame) -> str:
 
     def table(match: re.Match[str]) -> str:
         own = rows[(rows["suite"] == match[2]) & rows["case"].str.contains(match[3] or "")]
+        if own.empty:  # not measured yet
+            return match[0]
         layout = side_by_side if match[2] in _SIDE_BY_SIDE else row_by_row
         text = layout(own) + "".join(f"\n{line}.\n" for line in _provenance(rows) if match[2] == "machine")
         return f"{match[1]}{text}{match[4]}"

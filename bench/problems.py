@@ -17,7 +17,7 @@ _MOST_FACTORS = 256
 
 class Fit(NamedTuple):
     scores: Tensor  # [cells], on the test rows
-    weights: Tensor | None = None  # the first cell's, [outputs, width + 1], for standardised features
+    weights: Tensor | None = None  # [cells, outputs, width + 1], for standardised features
 
 
 @dataclass(frozen=True)
@@ -86,12 +86,12 @@ def apply(weights: Tensor, inputs: Tensor) -> Tensor:
 
 def fit_each(groups: list[Problem], solve: Callable[[Problem, Tensor], Tensor]) -> Fit:
     """`solve` takes a group and its standardised features, and returns its weights."""
-    fits = []
+    scores, weights = [], []
     for group in groups:
         inputs, unseen = group.standardised()
-        weights = solve(group, inputs)
-        fits.append(Fit(group.score(apply(weights, unseen)), weights[0]))
-    return Fit(torch.cat([fit.scores for fit in fits]), fits[0].weights)
+        weights.append(solve(group, inputs))
+        scores.append(group.score(apply(weights[-1], unseen)))
+    return Fit(torch.cat(scores), torch.cat(weights))
 
 
 class Shape(NamedTuple):

@@ -44,7 +44,8 @@ Cases = dict[str, Callable[[], Iterable[Row]]]  # what a suite offers, by name
 
 def read_rows(path: Path) -> pandas.DataFrame:
     columns = ["suite", *(field.name for field in fields(Row)), "device", "versions"]
-    table = pandas.read_csv(path, dtype={"case": str}) if path.exists() else pandas.DataFrame(columns=columns)
+    texts = dict.fromkeys(["case", "timed_on", "note"], str)
+    table = pandas.read_csv(path, dtype=texts) if path.exists() else pandas.DataFrame(columns=columns)
     return table.fillna({"timed_on": "", "note": ""})
 
 

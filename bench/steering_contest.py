@@ -41,7 +41,9 @@ class Steering:
             return Row(case, method, seconds, megabytes=megabytes)
         error = float((torch.tensor(first.loss[0]) - self._first_losses).abs().max())
         # Each iteration reads the weights forward and backward, and one more pass makes the token.
-        weights = sum(own.numel() for own in self.model.parameters()) * self.length * (2 * rule["num_iterations"] + 1)
+        head = self.model.get_output_embeddings()
+        counts = self.model.base_model.num_parameters(exclude_embeddings=True), head.weight.numel()
+        weights = sum(counts) * self.length * (2 * rule["num_iterations"] + 1)
         peaks = shares(self.model.device, seconds, 2 * weights * samples, weights * (4 if dtype == "fp32" else 2))
         return Row(case, method, seconds, megabytes=megabytes, error=error, arithmetic=peaks[0], bandwidth=peaks[1])
 

@@ -40,6 +40,15 @@ def test_new_rows_take_the_place_of_their_case_alone(tmp_path):
     assert pages.side_by_side(rows[:3]).splitlines()[2:] == ["| 1 | 3.00 | 3.0×\\* |", "| 2 | 2.00 |  |"]
 
 
+def test_filling_a_page_changes_only_its_tables(tmp_path):
+    record(tmp_path / "rows.csv", "study", [Row("a", OURS, 1.0), Row("b", OURS, 2.0)], CPU)
+    (page := tmp_path / "page.md").write_text(
+        "<!-- rows: study -->\n<!-- end -->\nKept\n<!-- rows: study b -->\nOld\n<!-- end -->"
+    )
+    first, second = pages.filled(page, read_rows(tmp_path / "rows.csv")).split("Kept")
+    assert (first.count(OURS), second.count(OURS), "Old" in second) == (2, 1, False)
+
+
 @pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
 def test_the_pages_show_the_committed_rows(page):
     assert pages.filled(page, read_rows(RESULTS)) == page.read_text(encoding="utf-8")
