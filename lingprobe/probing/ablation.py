@@ -78,7 +78,8 @@ class _Ablations:
         outcomes, values = {}, variants.layers[:, :, 0]
         for fitted in intact:
             probes = fitted.of_layers([top] * len(heads), values.device)
-            outcomes[fitted.task.name] = Outcome(cells, fitted.task.evaluate(probes, values, bench.bootstrap))
+            draws = fitted.task.evaluate(probes, values, bench.bootstrap, bench.plan.settings.backend)
+            outcomes[fitted.task.name] = Outcome(cells, draws)
         if self.intact_loss is not None:
             outcomes[LOSS_TASK] = self._mean_losses(cells, variants.losses, variants.predictions)
         return outcomes

@@ -60,4 +60,4 @@ def _chances(
     so_far = replace(task, classes=[task.classes[number] for number in seen], train=replace(sent, targets=labels))
     probes = so_far.fit(values, settings, penalties)
     truth = torch.searchsorted(seen, block.targets).clamp_max(len(seen) - 1).to(values.device)
-    return probes.probabilities(block.features(values), truth) * known, probes.converged
+    return probes.probabilities(block.features(values), truth, settings.backend) * known, probes.converged

@@ -73,10 +73,11 @@ def _patch(bench: Workbench, head: Head, pairs: Pairs, fitted: Fitted) -> Iterat
         edits: list[Edit] = [lambda batch: nullcontext(), *(partial(give, own) for own in given)]
         before, *patched = run_variants(model, text, edits, head.layer, layers, None, advance).layers.unbind(1)
     probes, tags = fitted.of_layers(layers, before.device), pairs.donors.targets[:, None]
-    could_flip = probes.top_classes(Features.of(before)).cpu() != tags
+    backend = bench.plan.settings.backend
+    could_flip = probes.top_classes(Features.of(before), backend).cpu() != tags
 
     def flip_rates(values: Tensor) -> Outcome:
-        flipped = could_flip & (probes.top_classes(Features.of(values)).cpu() == tags)
+        flipped = could_flip & (probes.top_classes(Features.of(values), backend).cpu() == tags)
         rates = bench.bootstrap.mean(flipped, pairs.recipients.sentences, could_flip)
         return Outcome([Cell(layer) for layer in layers], {"flip_rate": rates})
 

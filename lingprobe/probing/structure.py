@@ -69,7 +69,10 @@ class TreeTask:
         probes.validation.copy_(self.held_out_uuas(partial(probes.geometry, values), values.shape[1]))
         return probes
 
-    def evaluate(self, probes: TreeProbes, values: Tensor, bootstrap: Bootstrap) -> dict[str, Tensor]:
+    def evaluate(
+        self, probes: TreeProbes, values: Tensor, bootstrap: Bootstrap, backend: str = "auto"
+    ) -> dict[str, Tensor]:
+        """Every back end does this in torch."""
         return self.measure(partial(probes.geometry, values), bootstrap, values.shape[1])
 
     def measure(self, geometry: Geometry, bootstrap: Bootstrap, cells: int = 1) -> dict[str, Tensor]:

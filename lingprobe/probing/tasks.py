@@ -58,10 +58,12 @@ class Task:
             return fit_softmax(features, targets, len(self.classes), sentences, settings, penalties)
         return fit_ridge(features, targets, sentences, settings, penalties)
 
-    def evaluate(self, probes: ProbeGrid, values: Tensor, bootstrap: Bootstrap) -> dict[str, Tensor]:
+    def evaluate(
+        self, probes: ProbeGrid, values: Tensor, bootstrap: Bootstrap, backend: str = "auto"
+    ) -> dict[str, Tensor]:
         """`values` holds the test text's activations."""
         features = self.test.features(values)
-        predicted = probes.top_classes(features) if self.classes else probes.outputs(features)
+        predicted = (probes.top_classes if self.classes else probes.outputs)(features, backend)
         return self.measure(predicted.cpu(), bootstrap)
 
     def measure(self, predicted: Tensor, bootstrap: Bootstrap) -> dict[str, Tensor]:

@@ -68,7 +68,8 @@ class Workbench:
         (values, cells), split = grid, self.material.training_rows
         penalties = () if like is None else (like.probes.l2.to(values.device),)
         fitted = task.fit(values[:split], replace(self.plan.settings, validate=like is None), *penalties)
-        draws, probes = task.evaluate(fitted, values[split:], self.bootstrap), fitted.to(torch.device("cpu"))
+        draws = task.evaluate(fitted, values[split:], self.bootstrap, self.plan.settings.backend)
+        probes = fitted.to(torch.device("cpu"))
         facts = {name: getattr(probes, name) for name in ("l2", "converged", "validation")}
         return Fit(probes, Outcome(cells, draws, facts))
 

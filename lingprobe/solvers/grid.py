@@ -45,10 +45,10 @@ class ProbeGrid(CellRecord):
             result[cells, rows] = piece.max(1).indices
         return result.T
 
-    def probabilities(self, features: Features, labels: Tensor) -> Tensor:
+    def probabilities(self, features: Features, labels: Tensor, backend: str) -> Tensor:
         """[rows, cells]: of each row's own label."""
         result = self.offsets.new_empty(features.cells, len(features.rows))
-        for rows, cells, piece in self._pieces(features, "auto"):
+        for rows, cells, piece in self._pieces(features, backend):
             result[cells, rows] = piece.softmax(1).gather(1, labels[rows].expand(len(piece), 1, -1))[:, 0]
         return result.T
 
