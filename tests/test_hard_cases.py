@@ -5,6 +5,7 @@ import re
 import pandas
 import pytest
 import torch
+from oracles import softmax_objective, softmax_optimum
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score, balanced_accuracy_score
 from sklearn.pipeline import make_pipeline
@@ -22,6 +23,7 @@ from lingprobe.corpus.conllu import read_conllu
 from lingprobe.corpus.formats import open_sentences
 from lingprobe.models.anatomy import find_anatomy
 from lingprobe.models.encoding import encode
+from lingprobe.probing.probe_file import read_probes
 from lingprobe.steering.judges import Classifier
 
 FORMS = [
@@ -165,9 +167,17 @@ def test_one_text_in_a_hundred_is_of_the_rare_class(tmp_path):
         file.write_text("".join(f"rare\t{t} zzz\n" if i % 100 == 0 else f"usual\t{t}\n" for i, t in enumerate(texts)))
     report = probe((model, tiny_tokenizer()), *files, layers=[1])
     assert scores(report, "condition == 'majority'") == pytest.approx({"accuracy": 0.99, "balanced_accuracy": 0.5})
-    l2 = report.table.query("layer == 1 and head.isna()").l2.iloc[0]
-    assert scores(report, "layer == 1") == pytest.approx(scikit_learns_scores(model, files, True, "mean", l2)[1])
     assert scores(report, "layer == 0")["balanced_accuracy"] == 1  # the embeddings hold the planted word
+    # The classes can be parted, so auto takes the weakest penalty, whose flat optimum pins down no single prediction.
+    train, expected = scikit_learns_scores(model, files, True, "mean", 1e-3)
+    report.probes.save(tmp_path / "probes")
+    grid, is_usual = read_probes(tmp_path / "probes").grids["label"][0], torch.arange(1000) % 100 > 0
+    reached = softmax_objective(train, is_usual, grid.slopes[1], grid.intercepts()[1], float(grid.l2[1]))
+    assert reached < softmax_optimum(train, is_usual, float(grid.l2[1])) + 1e-4
+    assert scores(probe((model, tiny_tokenizer()), *files, layers=[1], l2=1e-3), "layer == 1") == pytest.approx(
+        expected
+    )
+    assert expected["balanced_accuracy"] > 0.5
 
 
 def test_labels_stay_text_in_a_terminal_and_a_spreadsheet(tiny_folder, tmp_path, monkeypatch, capsys):

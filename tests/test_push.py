@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tiny_models import VOCABULARY, tiny_model
 from tiny_steering import GREEDY, PROMPT, WORDS, tiny_steerer, token_ids
 
-from lingprobe.steering import batch
+from lingprobe.steering import batch, generation
 
 RULES = pytest.mark.parametrize("rule", [{"strength": 2}, {"stepsize": 0.3, "gm_scale": 0.7}])
 
@@ -21,6 +21,7 @@ def test_the_push_is_the_log_ratio_of_the_fused_and_the_plain_model(rule, monkey
         return choose(steered, plain, *others)
 
     monkeypatch.setattr(batch, "next_tokens", watched)
+    monkeypatch.setattr(generation, "replayable", lambda step, decoder: step)  # a replay would skip the watcher
     (sample,) = tiny_steerer().generate(PROMPT, [WORDS], length=8, stop_at_eos=False, **rule)
     with torch.no_grad():
         plain = tiny_model("gpt2")(torch.tensor([[0, *token_ids(PROMPT), *sample.token_ids]])).logits[0, -9:-1]
