@@ -168,7 +168,8 @@ def test_a_killed_run_resumes(tiny_folder, treebank, tmp_path, monkeypatch):
     expected = probe(tiny_folder, *treebank, **QUICK).table
     chunks, files = len(read), ["--model", tiny_folder, "--data", treebank[0], "--test", treebank[1]]
     command = [sys.executable, "-c", KILLED, "probe", *files, "--cache", cache, "--out", tmp_path / "out"]
-    assert subprocess.run(command, env=environment(), capture_output=True).returncode == -signal.SIGKILL
+    same_threads = environment(OMP_NUM_THREADS=str(torch.get_num_threads()))
+    assert subprocess.run(command, env=same_threads, capture_output=True).returncode == -signal.SIGKILL
     (draft,) = cache.rglob(".*.part")
     os.utime(draft, (0, 0))
     probe(tiny_folder, *treebank, cache=cache, out=tmp_path / "out", **QUICK)

@@ -45,8 +45,8 @@ def test_real_activations_reach_the_optimum(gpt2, backend, device):
 def test_the_tensor_cores_rounding_still_converges(gpt2, monkeypatch):
     """The Triton kernels' arithmetic, emulated in torch on more rows than the interpreter can take."""
 
-    def rounded_xent(features, labels, weights, cells):
-        x, slopes = features[cells].half().float(), weights[..., :-1]
+    def rounded_xent(design, labels, weights, cells):
+        x, slopes = design.values[cells].half().float(), weights[..., :-1]
         high = slopes.half().float()
         logits = x @ (high + (slopes - high).half().float()).mT + weights[:, None, :, -1]
         truth = torch.nn.functional.one_hot(labels, weights.shape[1])
