@@ -59,13 +59,15 @@ class Archive:
 
     def require_room(self, sites: Sequence[Site], later: Mapping[str, Sequence[Site]]) -> None:
         """For the intact model's reading, and for those that will follow it, which are named by what they do."""
-        cache, texts = self._cache, [chunk.name for chunk in self.chunks] if later else []
+        if (cache := self._cache) is None:  # each reading then frees its room for the next
+            self._require_room(None, sites)
+            return
         # What an earlier run made room for may be there already. Each reading checks again as it starts.
+        texts = [chunk.name for chunk in self.chunks]
         notes = {digest("room", name, self.own(own), texts): self._needs(own).kept for name, own in later.items()}
-        new = {name: size for name, size in notes.items() if cache is not None and cache.recall(name) is None}
+        new = {name: size for name, size in notes.items() if cache.recall(name) is None}
         self._require_room(cache, sites, sum(new.values()))
         for name, size in new.items():
-            assert cache is not None
             cache.remember(name, torch.tensor(size))
 
     def shelf(self, model: LanguageModel, sites: Sequence[Site], edit: object) -> AbstractContextManager[Shelf]:
@@ -95,7 +97,7 @@ class Archive:
 
     def summed(self, key: object, own_part: Callable[[], Tensor]) -> Tensor:
         """A small result of the intact model, which the ranks each give a part of. A cache keeps it under `key`."""
-        name = digest(key)
+        name = digest(key) if self.is_cached else ""  # a key may hold the whole text
         for known in self.team.gather(None if self._cache is None else self._cache.recall(name)):
             if known is not None:
                 return known

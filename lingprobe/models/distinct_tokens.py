@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lingprobe.models.steerable import FAMILIES
+from lingprobe.models.steerable import is_known_causal
 from lingprobe.models.working_copy import FastLinear, is_hooked, replacing_forward
 
 
 def tokenwise_modules(model: Any, blocks: list[nn.Module]) -> list[nn.Module]:
     """None unless the family is known to look only back, and no hook or subclass can treat positions differently."""
     config = model.config
-    known = config.model_type in FAMILIES and not getattr(config, "use_bidirectional_attention", False)
-    if not (known and getattr(config, "is_causal", True) and model.device.type == "cpu"):
+    if not (is_known_causal(config) and getattr(config, "is_causal", True) and model.device.type == "cpu"):
         return []
     homes = {type(module).__module__.partition(".")[0] for module in model.modules()}
     if not homes <= {"torch", "transformers", "lingprobe"} or any(map(is_hooked, model.modules())):
