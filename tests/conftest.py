@@ -7,9 +7,17 @@ import torch
 from hypothesis import settings
 
 GUARD = 12345.0
+PRETEND_CARD = os.environ.get("LINGPROBE_PRETEND_CARD")
+if PRETEND_CARD:
+    from pretend_cuda import pretend_cuda
+
+    _whole_run = pretend_cuda(PRETEND_CARD)
+    _pretend_gpu = _whole_run.__enter__()
 GPU = torch.cuda.is_available()
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports triton, as transformers does
+
+collect_ignore = [] if GPU else ["gpu"]  # test_pretend_card.py runs those
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -25,6 +33,14 @@ def backend(request):
 @pytest.fixture(scope="session")
 def device(backend):
     return torch.device("cuda" if GPU and backend != "numba" else "cpu")
+
+
+@pytest.fixture(scope="session")
+def pretend():
+    """The pretend card, which counts launches and syncs."""
+    if not PRETEND_CARD:
+        pytest.skip("needs the pretend card")
+    return _pretend_gpu
 
 
 @pytest.fixture(scope="module")
