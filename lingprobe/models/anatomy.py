@@ -6,13 +6,16 @@ A block's output projection is the last linear map that its attention module run
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from lingprobe.errors import InputError
 from lingprobe.models.distinct_tokens import tokenwise_modules
+
+# Which texts can share a batch and still get the states that they get alone: any, those of one length, or none.
+Batching = Literal["padded", "unpadded", "single"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,9 @@ class Anatomy:
     stages: list[list[nn.Module]]  # for each layer, the modules that do its work
     heads_are_slices: bool = False  # of their layer, as in a slot stack
     tokenwise: list[nn.Module] = field(default_factory=list)  # may skip the tokens that texts share
+    batching: Batching = "padded"
+    entry: nn.Module | None = None  # what layer 0 goes into, where that is not the first of `blocks`
+    start_token: int | None = None  # the one that the config names
 
 
 def find_anatomy(model: Any) -> Anatomy:
