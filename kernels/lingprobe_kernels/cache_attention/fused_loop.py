@@ -5,6 +5,7 @@ import numpy
 from torch import Tensor
 
 from lingprobe_kernels.cache_attention.reference import Scoring
+from lingprobe_kernels.cpu.compiling import inner, numeric, parallel
 from lingprobe_kernels.cpu.simd import (
     FLOAT,
     LANES,
@@ -19,7 +20,7 @@ from lingprobe_kernels.cpu.simd import (
     splat,
     store,
 )
-from lingprobe_kernels.cpu.threads import inner, launch, numeric, share_of
+from lingprobe_kernels.cpu.threads import launch, share_of
 
 Array = numpy.ndarray
 
@@ -62,7 +63,7 @@ def _workspace(keys: Array) -> Array:
     return numpy.zeros((3, keys.shape[2] + LANES), numpy.float32)
 
 
-@numba.njit(parallel=True, cache=True)
+@parallel
 def _forward(
     workers: int,
     query: Array,
@@ -76,14 +77,17 @@ def _forward(
     sliding_window: int,
     softcap: float,
 ) -> None:
-    if lengths.max() >= keys.shape[2]:
-        raise ValueError("the cache is full")
-    for worker in numba.prange(workers):
-        odds, tasks = (
-            _workspace(keys),
-            share_of(worker, workers, keys.shape[0] * keys.shape[1]),
-        )
+    for length in lengths:  # not `max`, which Numba would share among threads
+        if length >= keys.shape[2]:
+            raise ValueError("the cache is full")
+    count = keys.shape[0] * keys.shape[1]
+    if workers == 1:
+        odds, tasks = _workspace(keys), share_of(0, 1, count)
         _attend(tasks, query, key, value, lengths, out, keys, values, odds, scale, sliding_window, softcap)
+    else:
+        for worker in numba.prange(workers):
+            odds, tasks = _workspace(keys), share_of(worker, workers, count)
+            _attend(tasks, query, key, value, lengths, out, keys, values, odds, scale, sliding_window, softcap)
 
 
 @numeric
@@ -113,7 +117,7 @@ def _attend(
             _mix(odds[0], values[row, kv_head][seen], out[row, head], odds[2])
 
 
-@numba.njit(parallel=True, cache=True)
+@parallel
 def _backward(
     workers: int,
     query: Array,
@@ -130,13 +134,16 @@ def _backward(
     sliding_window: int,
     softcap: float,
 ) -> None:
-    for worker in numba.prange(workers):
-        odds, tasks = (
-            _workspace(keys),
-            share_of(worker, workers, keys.shape[0] * keys.shape[1]),
-        )
+    count = keys.shape[0] * keys.shape[1]
+    if workers == 1:
+        odds, tasks = _workspace(keys), share_of(0, 1, count)
         inputs, outputs = (query, to_out, lengths, keys, values), (to_query, to_new, to_keys, to_values)
         _differentiate(tasks, inputs, outputs, odds, recent, scale, sliding_window, softcap)
+    else:
+        for worker in numba.prange(workers):
+            odds, tasks = _workspace(keys), share_of(worker, workers, count)
+            inputs, outputs = (query, to_out, lengths, keys, values), (to_query, to_new, to_keys, to_values)
+            _differentiate(tasks, inputs, outputs, odds, recent, scale, sliding_window, softcap)
 
 
 @numeric

@@ -10,8 +10,8 @@ from typing import Any
 import numpy
 
 from lingprobe_kernels.cpu import simd
+from lingprobe_kernels.cpu.compiling import inner, numeric
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, SHORT, VECTOR, load_up_to, splat, store
-from lingprobe_kernels.cpu.threads import inner, numeric
 from lingprobe_kernels.cpu.tile_product import multiply_int16
 from lingprobe_kernels.design.fused_loop import LONGEST, SPAN
 

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from lingprobe_kernels.cpu import simd
+from lingprobe_kernels.cpu.compiling import inner
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, VECTOR, load_up_to, store
-from lingprobe_kernels.cpu.threads import inner
 
 ROWS_AHEAD = 4  # of the one being read, in fetching
 

@@ -1,23 +1,18 @@
 """Numba's threads, kept in step with torch's."""
 
-import threading
+import os
 from collections.abc import Callable
 
 import numba
 import torch
 
+from lingprobe_kernels.cpu.compiling import inner
+from lingprobe_kernels.cpu.openmp import lock_for_forks, set_own_threads
 from lingprobe_kernels.cpu.tape import note_launch
 
-# For functions that only compiled code calls: without Python entry points they compile faster.
-inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-# The same, with sums that may be vectorised. It cannot allocate, and in return its array views skip the atomic
-# reference counts that threads would fight over.
-numeric = numba.njit(
-    fastmath={"reassoc", "contract"}, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
-)
-
 # Where Numba has no OpenMP, it aborts the process if two threads launch at once.
-_launching = threading.Lock()
+_launching = lock_for_forks()
+_FIRST_PROCESS = os.getpid()
 
 
 @inner
@@ -31,7 +26,9 @@ def launch(kernel: Callable[..., None], *arguments: object) -> None:
     note_launch(launch, kernel, *arguments)
     threads = torch.get_num_threads()
     with _launching:
-        if threads >= numba.config.NUMBA_NUM_THREADS:
+        if os.getpid() != _FIRST_PROCESS:  # Numba kills a forked process that would use its parent's GNU OpenMP
+            kernel(1, *arguments)
+        elif threads >= numba.config.NUMBA_NUM_THREADS:
             kernel(threads, *arguments)
         else:
             # Spare threads would have no work, but every launch would wait for them to get a core.
@@ -42,4 +39,4 @@ def launch(kernel: Callable[..., None], *arguments: object) -> None:
             finally:
                 numba.set_num_threads(pool)
         if torch.get_num_threads() != threads:  # Numba's first launch resets the OpenMP that it shares with torch
-            torch.set_num_threads(threads)
+            set_own_threads(threads)

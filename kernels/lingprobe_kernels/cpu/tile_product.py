@@ -8,8 +8,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from lingprobe_kernels.cpu import simd
+from lingprobe_kernels.cpu.compiling import inner
 from lingprobe_kernels.cpu.simd import FLOAT, VECTOR
-from lingprobe_kernels.cpu.threads import inner
 
 _MOST_ROWS = 5
 _PREFETCHES = VECTOR // 64  # cache lines in a vector

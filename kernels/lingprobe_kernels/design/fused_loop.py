@@ -7,9 +7,10 @@ from torch import Tensor
 
 from lingprobe_kernels.centring import centred_pieces
 from lingprobe_kernels.cpu import simd
+from lingprobe_kernels.cpu.compiling import inner, parallel
 from lingprobe_kernels.cpu.rows import ROWS_AHEAD, row_addresses, simd_readable
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, SHORT, load, load_up_to, splat, store
-from lingprobe_kernels.cpu.threads import inner, launch, share_of
+from lingprobe_kernels.cpu.threads import launch, share_of
 from lingprobe_kernels.design import reference
 from lingprobe_kernels.design.reference import Design
 
@@ -40,12 +41,13 @@ def standardise(features: Tensor, rows: Tensor, centre: Tensor, scale: Tensor, d
     else:
         zeros = torch.zeros_like(centre, dtype=torch.float32)
         for part, piece in centred_pieces(features, rows, centre):
-            standardise(piece.mul_(scale).float(), torch.arange(len(piece)), zeros, zeros + 1, design[:, part])
+            every_row = torch.arange(len(piece), device=piece.device)
+            standardise(piece.mul_(scale).float(), every_row, zeros, zeros + 1, design[:, part])
 
 
-@numba.njit(parallel=True, cache=True)
+@parallel
 def _run_sums(workers: int, rows: Array, stride: int, centre: Array, sums: Array) -> None:
-    if workers == 1:  # no thread pool, which a forked process could not use
+    if workers == 1:
         _add_up(rows, stride, centre, sums[0])
     else:
         for worker in numba.prange(workers):
@@ -74,7 +76,7 @@ def _add_up(rows: Array, stride: int, centre: Array, sums: Array) -> None:
                 partial[index] = 0
 
 
-@numba.njit(parallel=True, cache=True)
+@parallel
 def _run_rounding(
     workers: int, rows: Array, stride: int, centre: Array, scale: Array, values: Array, units: Array
 ) -> None:

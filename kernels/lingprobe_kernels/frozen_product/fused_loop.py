@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lingprobe_kernels.cpu.compiling import inner, numeric, parallel
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, VECTOR, address, keep, load, store
-from lingprobe_kernels.cpu.threads import inner, launch, numeric, share_of
+from lingprobe_kernels.cpu.threads import launch, share_of
 from lingprobe_kernels.cpu.tile_product import multiply, multiply_bf16
 from lingprobe_kernels.frozen_product import reference
 from lingprobe_kernels.memory import allocate
@@ -32,7 +33,7 @@ def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Te
     by_output[:whole] = weight[: whole * LANES].unflatten(0, (whole, LANES)).unflatten(2, (-1, pair))
     if spare:
         by_output[whole] = functional.pad(weight[-spare:], (0, 0, 0, LANES - spare)).unflatten(1, (-1, pair))
-    starts = torch.zeros(len(panels) * LANES, dtype=torch.float32)
+    starts = torch.zeros(len(panels) * LANES, dtype=torch.float32, device=weight.device)
     if bias is not None:
         starts[:outputs] = bias
 
@@ -48,21 +49,30 @@ def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Te
     return product
 
 
-@numba.njit(parallel=True, cache=True)
+@parallel
 def _run(workers: int, out: int, x: numpy.ndarray, weights: int, bias: int, panels: int, pair: int) -> None:
     """`x` holds the bits of fp32 rows. A word of the weights has `pair` numbers."""
-    rows, live, words = len(x), _up_to_last_nonzero(x), -(-x.shape[1] // pair)
-    for worker in numba.prange(workers):
-        scratch = numpy.empty(live * (pair - 1) * words, numpy.float32)
-        _round_to_bf16(x, scratch.view(numpy.uint16).reshape(live * (pair - 1), 2 * words))
-        left = address(x) if pair == 1 else address(scratch)
-        for panel in share_of(worker, workers, panels):
-            own, column = weights + panel * words * VECTOR, panel * VECTOR
-            for row in range(rows):
-                store(out + column + row * panels * VECTOR, load(bias + column))
-            if live:
-                _panel(out + column, panels * VECTOR, left, own, live, words, pair)
-        keep(scratch)
+    live = _up_to_last_nonzero(x)
+    if workers == 1:
+        _work(share_of(0, 1, panels), out, x, weights, bias, panels, pair, live)
+    else:
+        for worker in numba.prange(workers):
+            _work(share_of(worker, workers, panels), out, x, weights, bias, panels, pair, live)
+
+
+@inner
+def _work(share: range, out: int, x: numpy.ndarray, weights: int, bias: int, panels: int, pair: int, live: int) -> None:
+    rows, words = len(x), -(-x.shape[1] // pair)
+    scratch = numpy.empty(live * (pair - 1) * words, numpy.float32)
+    _round_to_bf16(x, scratch.view(numpy.uint16).reshape(live * (pair - 1), 2 * words))
+    left = address(x) if pair == 1 else address(scratch)
+    for panel in share:
+        own, column = weights + panel * words * VECTOR, panel * VECTOR
+        for row in range(rows):
+            store(out + column + row * panels * VECTOR, load(bias + column))
+        if live:
+            _panel(out + column, panels * VECTOR, left, own, live, words, pair)
+    keep(scratch)
 
 
 @numeric

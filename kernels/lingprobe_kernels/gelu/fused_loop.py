@@ -6,6 +6,7 @@ import numba
 import torch
 from torch import Tensor
 
+from lingprobe_kernels.cpu.compiling import inner, parallel
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, exp, load_up_to, maximum, splat, store
 from lingprobe_kernels.cpu.threads import launch, share_of
 from lingprobe_kernels.gelu import reference
@@ -24,16 +25,25 @@ def gelu(x: Tensor) -> tuple[Tensor, Tensor]:
     return values[:count].view(x.shape), slopes[:count].view(x.shape)
 
 
-@numba.njit(parallel=True, cache=True)
+@parallel
 def _run(workers: int, inputs: int, values: int, slopes: int, count: int) -> None:
-    for worker in numba.prange(workers):
-        for vector in share_of(worker, workers, -(-count // LANES)):
-            start, one, zero, limit = vector * LANES, splat(1.0), splat(0.0), splat(-_SATURATED)
-            x = load_up_to(inputs + start * FLOAT, min(count - start, LANES))
-            negated = maximum(zero - maximum(x, limit), limit)
-            square = negated * negated
-            odds = exp(negated * (splat(_LINEAR) + splat(_CUBIC) * square))
-            share = one / (one + odds)
-            store(values + start * FLOAT, x * share)
-            steepness = negated * (splat(_LINEAR) + splat(3 * _CUBIC) * square)
-            store(slopes + start * FLOAT, share * (one - steepness * odds * share))
+    vectors = -(-count // LANES)
+    if workers == 1:
+        _work(share_of(0, 1, vectors), inputs, values, slopes, count)
+    else:
+        for worker in numba.prange(workers):
+            _work(share_of(worker, workers, vectors), inputs, values, slopes, count)
+
+
+@inner
+def _work(vectors: range, inputs: int, values: int, slopes: int, count: int) -> None:
+    for vector in vectors:
+        start, one, zero, limit = vector * LANES, splat(1.0), splat(0.0), splat(-_SATURATED)
+        x = load_up_to(inputs + start * FLOAT, min(count - start, LANES))
+        negated = maximum(zero - maximum(x, limit), limit)
+        square = negated * negated
+        odds = exp(negated * (splat(_LINEAR) + splat(_CUBIC) * square))
+        share = one / (one + odds)
+        store(values + start * FLOAT, x * share)
+        steepness = negated * (splat(_LINEAR) + splat(3 * _CUBIC) * square)
+        store(slopes + start * FLOAT, share * (one - steepness * odds * share))

@@ -4,7 +4,8 @@ import numba
 import numpy
 from torch import Tensor
 
-from lingprobe_kernels.cpu.threads import launch, numeric, share_of
+from lingprobe_kernels.cpu.compiling import numeric, parallel
+from lingprobe_kernels.cpu.threads import launch, share_of
 from lingprobe_kernels.kv_step.reference import LEAST_NORM, LONGEST_STEP, StepRule
 
 Array = numpy.ndarray
@@ -15,7 +16,7 @@ def kv_step(cache: Tensor, gradient: Tensor, lengths: Tensor, norms: Tensor, rul
     launch(_run, *arrays, float(rule.gamma), rule.recent, rule.decay, rule.running_max)
 
 
-@numba.njit(parallel=True, cache=True)
+@parallel
 def _run(
     workers: int,
     cache: Array,
@@ -29,9 +30,13 @@ def _run(
     decay: bool,
     running_max: bool,
 ) -> None:
-    for worker in numba.prange(workers):
-        tasks, rule = share_of(worker, workers, norms.size), (gamma, recent, decay, running_max)
+    if workers == 1:
+        tasks, rule = share_of(0, 1, norms.size), (gamma, recent, decay, running_max)
         _step(tasks, cache, gradient, lengths, norms, scales, stepsizes, rule)
+    else:
+        for worker in numba.prange(workers):
+            tasks, rule = share_of(worker, workers, norms.size), (gamma, recent, decay, running_max)
+            _step(tasks, cache, gradient, lengths, norms, scales, stepsizes, rule)
 
 
 @numeric

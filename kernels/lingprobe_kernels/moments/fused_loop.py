@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from lingprobe_kernels.cpu import simd
+from lingprobe_kernels.cpu.compiling import inner, parallel
 from lingprobe_kernels.cpu.rows import centre_tiles, row_addresses, simd_readable
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, VECTOR
-from lingprobe_kernels.cpu.threads import inner, launch
+from lingprobe_kernels.cpu.threads import launch
 from lingprobe_kernels.cpu.tile_product import multiply
 from lingprobe_kernels.moments import tuned
 
@@ -41,11 +42,11 @@ def moments(features: Tensor, rows: Tensor, centre: Tensor, targets: Tensor) -> 
     return total[:, :width], total[:, width:].mT
 
 
-@numba.njit(parallel=True, cache=True)
+@parallel
 def _run(
     workers: int, rows: Array, centre: Array, targets: Array, cell_stride: int, together: int, sums: Array
 ) -> None:
-    if workers == 1:  # no thread pool, which a forked process could not use
+    if workers == 1:
         _work(numpy.int64(0), workers, rows, centre, targets, cell_stride, together, sums)
     else:
         for worker in numba.prange(workers):

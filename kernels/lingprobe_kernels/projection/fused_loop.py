@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from lingprobe_kernels.cpu import simd
+from lingprobe_kernels.cpu.compiling import inner, parallel
 from lingprobe_kernels.cpu.rows import centre_tiles, row_addresses, simd_readable
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, VECTOR
-from lingprobe_kernels.cpu.threads import inner, launch, share_of
+from lingprobe_kernels.cpu.threads import launch, share_of
 from lingprobe_kernels.cpu.tile_product import multiply
 from lingprobe_kernels.projection import reference
 
@@ -28,9 +29,9 @@ def project(features: Tensor, rows: Tensor, centre: Tensor, slopes: Tensor) -> T
     return torch.from_numpy(outputs[..., : len(rows)])
 
 
-@numba.njit(parallel=True, cache=True)
+@parallel
 def _run(workers: int, rows: Array, stride: int, centre: Array, slopes: Array, outputs: Array) -> None:
-    if workers == 1:  # no thread pool, which a forked process could not use
+    if workers == 1:
         _work(share_of(0, 1, outputs.shape[2] // LANES), rows, stride, centre, slopes, outputs)
     else:
         for worker in numba.prange(workers):

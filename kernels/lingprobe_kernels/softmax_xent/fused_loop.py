@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from lingprobe_kernels.cpu import simd
+from lingprobe_kernels.cpu.compiling import inner, numeric, parallel
 from lingprobe_kernels.cpu.int16_tiles import RUN_FLOATS, add_row_sums, logit_products, round_residuals, round_weights
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, SHORT, VECTOR, aligned, load, load_up_to, splat, store
-from lingprobe_kernels.cpu.threads import inner, launch, numeric
+from lingprobe_kernels.cpu.threads import launch
 from lingprobe_kernels.design.fused_loop import SPAN
 from lingprobe_kernels.design.reference import OVERREAD, Design
 from lingprobe_kernels.softmax_xent import tuned
@@ -30,13 +31,13 @@ _LOWEST_LOG_ODDS = -40.0
 def softmax_xent(design: Design, labels: Tensor, weights: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
     if design.units is None:
         return tuned.softmax_xent(design, labels, weights, cells)
-    return _launch(_GRADIENT, design, design.units, labels, weights, cells, torch.empty(0, 0))
+    return _launch(_GRADIENT, design, design.units, labels, weights, cells, weights.new_empty(0, 0))
 
 
 def margins(design: Design, labels: Tensor, weights: Tensor, cells: Tensor) -> Tensor:
     if design.units is None:
         return tuned.margins(design, labels, weights, cells)
-    leads = torch.empty(len(cells), len(labels), dtype=torch.float32)
+    leads = weights.new_empty(len(cells), len(labels), dtype=torch.float32)
     _launch(_MARGINS, design, design.units, labels, weights, cells, leads)
     return leads
 
@@ -86,11 +87,11 @@ def _shares(cells: int, rows: int, width: int) -> int:
     return 1 << (wanted.bit_length() - 1)
 
 
-@numba.njit(parallel=True, cache=True)
+@parallel
 def _run(
     workers: int, mode: Mode, addresses: Array, labels: Array, weights: Array, losses: Array, out: Array, per_row: Array
 ) -> None:
-    if workers == 1:  # no thread pool, which a forked process could not use
+    if workers == 1:
         _work(range(0, losses.size, 1), mode, addresses, labels, weights, losses, out, per_row)
     else:
         for worker in numba.prange(workers):

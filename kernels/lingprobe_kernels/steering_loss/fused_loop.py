@@ -5,8 +5,9 @@ import numpy
 import torch
 from torch import Tensor
 
+from lingprobe_kernels.cpu.compiling import inner, numeric, parallel
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, address, exp, load_up_to, maximum, splat, store
-from lingprobe_kernels.cpu.threads import launch, numeric, share_of
+from lingprobe_kernels.cpu.threads import launch, share_of
 from lingprobe_kernels.steering_loss import tuned
 from lingprobe_kernels.steering_loss.reference import Bags
 
@@ -26,12 +27,20 @@ def _over_the_vocabulary(log_p: Tensor, plain: Tensor, pull: Tensor, kl_scale: f
     return divergence, gradient
 
 
-@numba.njit(parallel=True, cache=True)
+@parallel
 def _run(workers: int, log_p: Array, plain: Array, pull: Array, divergence: Array, kl_scale: float) -> None:
-    for worker in numba.prange(workers):
-        p = numpy.zeros(log_p.shape[1] + LANES, numpy.float32)
-        for row in share_of(worker, workers, len(log_p)):
-            divergence[row, 0] = _row(log_p[row], plain[row], p, pull[row, 0], kl_scale)
+    if workers == 1:
+        _work(share_of(0, 1, len(log_p)), log_p, plain, pull, divergence, kl_scale)
+    else:
+        for worker in numba.prange(workers):
+            _work(share_of(worker, workers, len(log_p)), log_p, plain, pull, divergence, kl_scale)
+
+
+@inner
+def _work(rows: range, log_p: Array, plain: Array, pull: Array, divergence: Array, kl_scale: float) -> None:
+    p = numpy.zeros(log_p.shape[1] + LANES, numpy.float32)
+    for row in rows:
+        divergence[row, 0] = _row(log_p[row], plain[row], p, pull[row, 0], kl_scale)
 
 
 @numeric

@@ -1,0 +1,73 @@
+"""Numba's decorators, as the loops use them, and the cache that keeps compiled loops between runs."""
+
+import hashlib
+import inspect
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+
+_PACKAGE = Path(__file__).parents[1]
+_IMPORT = re.compile(rf"^from {_PACKAGE.name}([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+
+# For functions that only compiled code calls: without Python entry points they compile faster.
+inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# The same, with sums that may be vectorised. It cannot allocate, and in return its array views skip the atomic
+# reference counts that threads would fight over.
+numeric = numba.njit(
+    fastmath={"reassoc", "contract"}, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
+)
+
+
+def parallel(loop: Callable[..., None]) -> Callable[..., None]:
+    """For a loop that `launch` calls. Given one worker it must not reach `prange`, which kills a forked process."""
+    compiled = numba.njit(parallel=True)(loop)
+    with suppress(RuntimeError):  # there is no folder to write to, so each run compiles
+        compiled._cache = _LoopCache(loop)
+    return compiled
+
+
+class _LoopCache(FunctionCache):
+    """Numba's own cache fails on a full disk, and misses changes to the modules that a loop imports."""
+
+    def __init__(self, loop: Callable[..., None]) -> None:
+        super().__init__(loop)
+        sources = _with_imports(Path(inspect.getfile(loop)))
+        digest = hashlib.sha256("".join(sorted(map(_text, sources))).encode()).hexdigest()[:16]
+        # In the names, since Numba writes its index first: a failed save would leave it pointing at older code.
+        self._name_of_any, self._own_name = self._impl.filename_base, f"{self._impl.filename_base}.{digest}"
+        self._cache_file = IndexDataCacheFile(self.cache_path, self._own_name, digest)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with suppress(OSError):  # another user's files
+            return super().load_overload(signature, context)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):
+            for path in Path(self.cache_path).glob(f"{self._name_of_any}.*"):
+                if not path.name.startswith(self._own_name):
+                    path.unlink()
+        with suppress(OSError):
+            super().save_overload(signature, compiled)
+
+
+def _with_imports(source: Path) -> set[Path]:
+    """The file, and each of this package's that it imports, at any remove."""
+    found, waiting = set(), [source]
+    while waiting:
+        if (path := waiting.pop()) not in found and path.is_file():
+            found.add(path)
+            for module, names in _IMPORT.findall(_text(path)):
+                place = _PACKAGE.joinpath(*module.split("."))
+                waiting += [place.with_suffix(".py"), *(place / f"{name}.py" for name in re.findall(r"\w+", names))]
+    return found
+
+
+@cache
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8")
