@@ -11,9 +11,11 @@ from torch import Tensor
 
 from lingprobe_kernels.cache_attention import reference as attention
 from lingprobe_kernels.design import reference as design
+from lingprobe_kernels.devices import HOST, indexed, triton_obstacle
 from lingprobe_kernels.frozen_product import reference as product
 from lingprobe_kernels.gelu import reference as gelu
 from lingprobe_kernels.kv_step import reference as kv_step
+from lingprobe_kernels.lbfgs import reference as lbfgs
 from lingprobe_kernels.moments import reference as moments
 from lingprobe_kernels.moments import tuned as tuned_moments
 from lingprobe_kernels.projection import reference as projection
@@ -39,9 +41,11 @@ class Operations:
     ridge_solve: Callable[[Tensor, Tensor, Tensor], Tensor]
     variances: Callable[[Tensor, Tensor, Tensor], Tensor]
     standardise: Callable[[Tensor, Tensor, Tensor, Tensor, design.Design], None]
-    softmax_xent: Callable[[design.Design, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    softmax_xent: Callable[..., tuple[Tensor, Tensor]]
     margins: Callable[[design.Design, Tensor, Tensor, Tensor], Tensor]
     doubt_moments: Callable[[design.Design, Tensor, Tensor, Tensor], Tensor]
+    lbfgs_record: Callable[[lbfgs.LbfgsState, Tensor, Tensor], None]
+    lbfgs_propose: Callable[[lbfgs.LbfgsState, float, int], None]
     project: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     frozen_product: Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]
     gelu: Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -63,6 +67,8 @@ _REFERENCE = Operations(
     softmax_xent=xent.softmax_xent,
     margins=xent.margins,
     doubt_moments=xent.doubt_moments,
+    lbfgs_record=lbfgs.lbfgs_record,
+    lbfgs_propose=lbfgs.lbfgs_propose,
     project=projection.project,
     frozen_product=product.frozen_product,
     cache_attention=attention.cache_attention,
@@ -87,20 +93,25 @@ _TORCH = replace(
 def operations(backend: str, device: torch.device) -> Operations:
     if backend not in BACKENDS:
         raise BackendError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}")
-    if backend == "auto":
-        compiler = "numba" if device.type == "cpu" else "triton"
-        backend = compiler if find_spec(compiler) else "torch"
     if backend in ("reference", "torch"):
         return _REFERENCE if backend == "reference" else _TORCH
-    if not find_spec(backend):
-        raise BackendError(f"the {backend} backend needs the {backend} package, which is not installed")
-    return _triton(device) if backend == "triton" else _numba(device)
+    device = indexed(device)
+    compiler = backend if backend != "auto" else "numba" if device == HOST else "triton"
+    if obstacle := (triton_obstacle if compiler == "triton" else _numba_obstacle)(device):
+        if backend == "auto":
+            return _TORCH
+        raise BackendError(f"the {backend} backend needs {obstacle}; leave backend at auto")
+    return _triton() if compiler == "triton" else _numba()
+
+
+def _numba_obstacle(device: torch.device) -> str | None:
+    if device != HOST:
+        return f"the CPU, but the data is on {device}"
+    return None if find_spec("numba") else "the numba package, which is not installed"
 
 
 @cache
-def _numba(device: torch.device) -> Operations:
-    if device.type != "cpu":
-        raise BackendError(f"the numba backend runs on the CPU, but the data is on {device}")
+def _numba() -> Operations:
     from lingprobe_kernels.cache_attention.fused_loop import cache_attention, cache_attention_backward
     from lingprobe_kernels.design.fused_loop import standardise, variances
     from lingprobe_kernels.frozen_product.fused_loop import frozen_product
@@ -116,20 +127,22 @@ def _numba(device: torch.device) -> Operations:
     return replace(_overriding(_TORCH, "numba", *probing, *loops), feature_dtype=torch.int16)
 
 
-def _triton(device: torch.device) -> Operations:
-    import triton
-
-    if device.type != "cuda" and not triton.knobs.runtime.interpret:
-        raise BackendError(f"the triton backend needs a GPU (or TRITON_INTERPRET=1), but the data is on {device}")
+@cache
+def _triton() -> Operations:
     from lingprobe_kernels.cache_attention.kernel import cache_attention, cache_attention_backward
+    from lingprobe_kernels.design.kernel import standardise, variances
     from lingprobe_kernels.kv_step.kernel import kv_step
+    from lingprobe_kernels.lbfgs.kernel import lbfgs_propose, lbfgs_record
     from lingprobe_kernels.moments.kernel import moments
+    from lingprobe_kernels.projection.kernel import project
     from lingprobe_kernels.ridge.kernel import ridge_solve
-    from lingprobe_kernels.softmax_xent.kernel import softmax_xent
+    from lingprobe_kernels.softmax_xent.kernel import doubt_moments, margins, softmax_xent
     from lingprobe_kernels.steering_loss.kernel import steering_loss
 
-    kernels = moments, ridge_solve, softmax_xent, cache_attention, cache_attention_backward, kv_step, steering_loss
-    return replace(_overriding(_TORCH, "triton", *kernels), feature_dtype=torch.float16)
+    reading = moments, variances, standardise, project
+    fitting = ridge_solve, softmax_xent, margins, doubt_moments, lbfgs_record, lbfgs_propose
+    steering = cache_attention, cache_attention_backward, kv_step, steering_loss
+    return replace(_overriding(_TORCH, "triton", *reading, *fitting, *steering), feature_dtype=torch.float16)
 
 
 def _overriding(base: Operations, name: str, *functions: Any) -> Operations:

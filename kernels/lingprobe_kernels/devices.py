@@ -62,10 +62,10 @@ def triton_obstacle(device: torch.device) -> str | None:
         return (
             None
             if interpreted and device == HOST
-            else f"a CUDA GPU (or TRITON_INTERPRET=1), but the data is on {device}"
+            else f"a GPU from NVIDIA (or TRITON_INTERPRET=1), but the data is on {device}"
         )
     if torch.version.hip:
-        return "an NVIDIA GPU, but this one is AMD's"
+        return "a GPU from NVIDIA, but this one is AMD's"
     if (capability := torch.cuda.get_device_capability(device)) < _OLDEST_CAPABILITY:
         return "compute capability {}.{} or later, but this GPU has {}.{}".format(*_OLDEST_CAPABILITY, *capability)
     if (shared := card_of(device).shared_memory) < _LEAST_SHARED_MEMORY:

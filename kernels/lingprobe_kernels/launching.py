@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lingprobe_kernels.devices import card_of
+
 # Several programs for each multiprocessor of the largest cards, so that the last wave is mostly full.
 _ENOUGH_PROGRAMS = 2048
 # Two for each of an H100's 132. Fewer would leave the card partly idle, which costs more than short splits do.
@@ -35,6 +37,11 @@ def split_rows(rows: int, programs: int, block: int, fewest: int, most: int) -> 
     return triton.cdiv(rows, each), each
 
 
+def multiplies_fp32(tensor: Tensor) -> bool:
+    """Whether it is fp32 on a card whose tensor cores take that. Otherwise torch's products are the quicker."""
+    return tensor.dtype == torch.float32 and card_of(tensor.device).has_tf32
+
+
 def on_device_of(tensor: Tensor) -> AbstractContextManager[object]:
     """Triton launches on the current GPU, whichever one its arguments are on."""
     return torch.cuda.device(tensor.device.index if tensor.is_cuda else -1)
@@ -44,3 +51,21 @@ def on_device_of(tensor: Tensor) -> AbstractContextManager[object]:
 def load_rows(matrix: tl.tensor, n: tl.tensor, stop: tl.tensor, d: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     inside = (n < stop)[:, None] & (d < WIDTH)[None, :]
     return tl.load(matrix + n.to(tl.int64)[:, None] * WIDTH + d[None, :], inside, 0.0)
+
+
+@triton.jit
+def load_centred(
+    features: tl.tensor,
+    row_stride: tl.tensor,
+    feature_stride: tl.tensor,
+    rows: tl.tensor,
+    centre: tl.tensor,
+    n: tl.tensor,
+    stop: tl.tensor,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    inside = (n < stop)[:, None] & (columns < WIDTH)[None, :]
+    offsets = tl.load(rows + n, n < stop, 0)[:, None] * row_stride + columns.to(tl.int64)[None, :] * feature_stride
+    values = tl.load(features + offsets, inside, 0.0).to(tl.float32)
+    return tl.where(inside, values - tl.load(centre + columns, columns < WIDTH, 0.0)[None, :], 0.0)

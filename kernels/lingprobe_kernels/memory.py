@@ -54,7 +54,7 @@ def _room_in_control_groups(
 
 def piece_size(device: torch.device) -> int:
     """How many numbers to work on at once: a CPU's cache-full, or enough to hide a GPU's launch time."""
-    return 2**20 if device.type == "cpu" else 2**26
+    return 2**20 if device.type == "cpu" else 2**25
 
 
 def in_parts_that_fit(count: int, size: int, work: Callable[[slice], Result]) -> Iterator[Result]:

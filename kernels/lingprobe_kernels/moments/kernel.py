@@ -3,7 +3,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lingprobe_kernels.launching import Blocks, block_for, on_device_of, split_rows
+from lingprobe_kernels.launching import Blocks, block_for, load_centred, multiplies_fp32, on_device_of, split_rows
 from lingprobe_kernels.moments import tuned
 
 _BLOCK_TARGETS = 16
@@ -15,7 +15,7 @@ def blocks_for() -> Blocks:
 
 
 def moments(features: Tensor, rows: Tensor, centre: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    if centre.dtype == torch.float64:
+    if not multiplies_fp32(centre):
         return tuned.moments(features, rows, centre, targets)
     (cells, width), count = centre.shape, targets.shape[1]
     block, blocks = block_for(width, 64), blocks_for()
@@ -51,7 +51,7 @@ def moments(features: Tensor, rows: Tensor, centre: Tensor, targets: Tensor) -> 
     return gram.sum(1, dtype=torch.float64), cross.sum(1, dtype=torch.float64)
 
 
-@triton.jit(do_not_specialize=["row_count", "split_size", "target_count", "columns"])
+@triton.jit(do_not_specialize=["rows", "targets", "row_count", "split_size", "target_count", "columns"])
 def _moments(
     features: tl.tensor,
     row_stride: tl.tensor,
@@ -89,7 +89,7 @@ def _moments(
         with_targets = tl.zeros((BLOCK, BLOCK_TARGETS), tl.float32)
         for start in range(first, stop, BLOCK_ROWS):
             n = start + tl.arange(0, BLOCK_ROWS)
-            x = _centred(features, row_stride, feature_stride, rows, centre, n, stop, i, WIDTH)  # [rows, BLOCK]
+            x = load_centred(features, row_stride, feature_stride, rows, centre, n, stop, i, WIDTH)  # [rows, BLOCK]
             wanted = (n < stop)[:, None] & (k < target_count)[None, :]
             y = tl.load(targets + n.to(tl.int64)[:, None] * target_count + k[None, :], wanted, 0.0)
             products = tl.dot(tl.trans(x), x, products, input_precision="tf32x3")
@@ -99,8 +99,8 @@ def _moments(
     elif tile_column > tile_row:
         for start in range(first, stop, BLOCK_ROWS):
             n = start + tl.arange(0, BLOCK_ROWS)
-            left = _centred(features, row_stride, feature_stride, rows, centre, n, stop, i, WIDTH)
-            right = _centred(features, row_stride, feature_stride, rows, centre, n, stop, j, WIDTH)
+            left = load_centred(features, row_stride, feature_stride, rows, centre, n, stop, i, WIDTH)
+            right = load_centred(features, row_stride, feature_stride, rows, centre, n, stop, j, WIDTH)
             products = tl.dot(tl.trans(left), right, products, input_precision="tf32x3")
 
     in_gram = (i < WIDTH)[:, None] & (j < WIDTH)[None, :]
@@ -108,21 +108,3 @@ def _moments(
         tl.store(gram + (out_row + i)[:, None] * WIDTH + j[None, :], products, in_gram)
     if tile_column > tile_row:
         tl.store(gram + (out_row + j)[None, :] * WIDTH + i[:, None], products, in_gram)
-
-
-@triton.jit
-def _centred(
-    features: tl.tensor,
-    row_stride: tl.tensor,
-    feature_stride: tl.tensor,
-    rows: tl.tensor,
-    centre: tl.tensor,
-    n: tl.tensor,
-    stop: tl.tensor,
-    columns: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    inside = (n < stop)[:, None] & (columns < WIDTH)[None, :]
-    offsets = tl.load(rows + n, n < stop, 0)[:, None] * row_stride + columns.to(tl.int64)[None, :] * feature_stride
-    values = tl.load(features + offsets, inside, 0.0).to(tl.float32)
-    return tl.where(inside, values - tl.load(centre + columns, columns < WIDTH, 0.0)[None, :], 0.0)

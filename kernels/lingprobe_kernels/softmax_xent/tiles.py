@@ -8,9 +8,9 @@ _RESIDUAL_SCALE = tl.constexpr(1024.0)
 
 
 @triton.jit
-def load_intercepts(weights: tl.tensor, c: tl.tensor, CLASSES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def load_intercepts(weights: tl.tensor, c: tl.tensor, classes: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """[1, classes]; padding classes get no probability."""
-    return tl.load(weights + c * (WIDTH + 1) + WIDTH, c < CLASSES, float("-inf"))[None, :]
+    return tl.load(weights + c * (WIDTH + 1) + WIDTH, c < classes, float("-inf"))[None, :]
 
 
 @triton.jit
@@ -24,22 +24,29 @@ def add_logits(logits: tl.tensor, x: tl.tensor, high: tl.tensor, low: tl.tensor)
 
 
 @triton.jit
+def weigh(values: tl.tensor, row_weights: tl.tensor, n: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """`values` is [rows, classes], and `row_weights` may be None."""
+    if row_weights is not None:
+        values *= tl.load(row_weights + n, n < stop, 0.0)[:, None]
+    return values
+
+
+@triton.jit
 def add_gradient(gradient: tl.tensor, x: tl.tensor, residuals: tl.tensor) -> tl.tensor:
-    """[width, classes], scaled up until `store_gradient`."""
+    """[width, classes], scaled up until `store_slopes`."""
     return tl.dot(tl.trans(x), (residuals * _RESIDUAL_SCALE).to(x.dtype), gradient, input_precision="tf32x3")
 
 
 @triton.jit
-def store_gradient(
+def store_slopes(
     out: tl.tensor,
     gradient: tl.tensor,
-    residual_sums: tl.tensor,
     d: tl.tensor,
     c: tl.tensor,
-    CLASSES: tl.constexpr,
+    classes: tl.tensor,
+    COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    inside = (d < WIDTH)[:, None] & (c < CLASSES)[None, :]
-    tl.store(out + c[None, :] * (WIDTH + 1) + d[:, None], gradient / _RESIDUAL_SCALE, inside)
-    if tl.min(d) == 0:
-        tl.store(out + c * (WIDTH + 1) + WIDTH, tl.sum(residual_sums, 0), c < CLASSES)
+    """`out` is [classes, columns]."""
+    inside = (d < WIDTH)[:, None] & (c < classes)[None, :]
+    tl.store(out + c[None, :] * COLUMNS + d[:, None], gradient / _RESIDUAL_SCALE, inside)

@@ -13,14 +13,20 @@ from lingprobe_kernels.memory import piece_size
 _LOWEST_LOG_ODDS = -60.0
 
 
-def softmax_xent(design: Design, labels: Tensor, weights: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
+def softmax_xent(
+    design: Design, labels: Tensor, weights: Tensor, cells: Tensor, row_weights: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     loss, gradient = weights.new_zeros(len(cells), dtype=torch.float64), torch.zeros_like(weights)
     for group, rows, piece, logits in _logits(design, weights, cells):
         index = labels[rows].expand(len(piece), 1, -1)
         true_logits = logits.sub_(logits.amax(1, keepdim=True)).gather(1, index)
         totals = logits.clamp_min_(_LOWEST_LOG_ODDS).exp_().sum(1, keepdim=True)
-        residuals = logits.div_(totals).scatter_add_(1, index, logits.new_tensor(-1).expand_as(index))
-        loss[group] += (totals.log_() - true_logits).sum((1, 2), dtype=torch.float64)
+        residuals = logits.div_(totals).scatter_add_(1, index, logits.new_full((), -1).expand_as(index))
+        losses = totals.log_().sub_(true_logits)
+        if row_weights is not None:
+            losses *= row_weights[rows]
+            residuals *= row_weights[rows]
+        loss[group] += losses.sum((1, 2), dtype=torch.float64)
         gradient[group, :, :-1] += batched_product(residuals, piece)
         gradient[group, :, -1] += residuals.sum(2)
     return loss / len(labels), gradient / len(labels)
@@ -52,9 +58,12 @@ def _logits(design: Design, weights: Tensor, cells: Tensor) -> Iterator[tuple[sl
     cell_step = max(row_step // count, 1)
     for first in range(0, len(cells), cell_step):
         group = slice(first, first + cell_step)
-        inputs = design[cells[group]] if cell_step > 1 else design[int(cells[first]) :][:1]
+        # Reading a lone cell's index spares its copy, but would make the host wait for a GPU.
+        own = (
+            slice(int(cells[first]), int(cells[first]) + 1 or None) if cell_step == 1 and cells.is_cpu else cells[group]
+        )
         slopes, intercepts = weights[group, :, :-1].contiguous(), weights[group, :, -1:]
         for start in range(0, count, row_step):
             rows = slice(start, start + row_step)
-            piece = inputs[:, rows].floats()
+            piece = design[own, rows].floats()
             yield group, rows, piece, batched_product(slopes, piece.mT).add_(intercepts)

@@ -1,0 +1,1 @@
+"""An iteration of preconditioned L-BFGS for every cell, around the evaluation of the loss."""
