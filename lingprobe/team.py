@@ -47,18 +47,25 @@ class Team:
         shares = self.gather([work(item) for item in self.share(items)])
         return [shares[index % self.size][index // self.size] for index in range(len(items))]
 
-    def exchange(self, outgoing: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """`outgoing` is flat: `sent[r]` numbers for each rank r in turn. So is the result, with `received[r]`."""
-        if self.size == 1:
-            return outgoing
-        incoming, unit = outgoing.new_empty(sum(received)), outgoing.itemsize
-        received, sent = ([count * unit for count in counts] for counts in (received, sent))
+    def unless_any_runs_out(self, work: Callable[[], Result]) -> Result:
+        """`work`'s result. If any rank's GPU runs out of memory in it, every rank gets that error, to stay in step."""
+        try:
+            result = work()
+        except torch.OutOfMemoryError:
+            self.gather(False)
+            raise
+        if not all(self.gather(True)):
+            raise torch.OutOfMemoryError("another rank's GPU is out of memory")
+        return result
+
+    def exchange(self, outgoing: Tensor, sent: list[int], incoming: Tensor, received: list[int]) -> None:
+        """`outgoing` is flat: `sent[r]` numbers for each rank r in turn. So is `incoming`, with `received[r]`."""
+        received, sent = ([count * outgoing.itemsize for count in counts] for counts in (received, sent))
         with _in_contact():
             if outgoing.is_cuda:
                 dist.barrier(self._group)  # NCCL would not notice a dead rank before its own timeout
             group = self._gpu_group if outgoing.is_cuda else self._group
             dist.all_to_all_single(incoming.view(torch.uint8), outgoing.view(torch.uint8), received, sent, group)
-        return incoming
 
     def require_same(self, **facts: object) -> None:
         """Each rank reads its own copy of the files, and the copies may differ."""

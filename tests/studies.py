@@ -33,9 +33,9 @@ def watch_reading(monkeypatch):
     """A list that gets the sites of each chunk that goes through the model."""
     calls, capture = [], extraction.capture_into
 
-    def watched(model, anatomy, windows, stores):
+    def watched(model, anatomy, windows, stores, *more):
         calls.append(sorted(map(str, stores)))
-        capture(model, anatomy, windows, stores)
+        capture(model, anatomy, windows, stores, *more)
 
     monkeypatch.setattr(extraction, "capture_into", watched)
     return calls

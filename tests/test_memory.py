@@ -15,8 +15,7 @@ from torch.testing import assert_close
 from lingprobe import InputError, probe
 from lingprobe.activations import budget, chunks
 from lingprobe.activations.archive import Archive, Resources
-from lingprobe.activations.budget import Budget, Needs, parse_size
-from lingprobe.activations.extraction import extract
+from lingprobe.activations.budget import Budget, Needs, Overhead, parse_size
 from lingprobe.activations.shelves import ScratchShelf
 from lingprobe.corpus.sentence import whole_text
 from lingprobe.models.capture import capture, sites_of
@@ -67,8 +66,10 @@ def test_groups_hold_what_one_capture_does_even_for_rows_that_span_chunks(keepin
     archive, sites = Archive(model, text, 2, resources), sites_of(model.anatomy, [0, 1, 2], True)
     assert sum(1 in chunk.rows for chunk in archive.chunks) > 1
     with archive.shelf(model, sites, None) as shelf:
-        extract(model, archive.chunks, sites, shelf, Team(), lambda spans: None)
-        found = torch.cat([values.flatten(1).clone() for _, values in archive.groups(shelf, sites)], dim=1)
+        archive.read(model, shelf, sites, lambda spans: None)
+        groups = []
+        archive.serve(shelf, sites, lambda _, values: groups.append(values.flatten(1).clone()))
+    found = torch.cat(groups, dim=1)
     whole = capture(model.network, model.anatomy, text, [0, 1, 2])
     tolerance = {"atol": 0.1, "rtol": 0.05} if dtype == "bf16" else {}
     assert_close(found, torch.cat([whole.layers.flatten(1), whole.heads.flatten(1)], dim=1), **tolerance)
@@ -91,8 +92,8 @@ def test_a_disk_that_fills_later_is_named(tiny_folder, treebank, monkeypatch):
 
 
 def test_a_layer_that_cannot_fit_is_refused(tiny_folder, treebank, monkeypatch):
-    monkeypatch.setattr(budget, "_ALWAYS_ALLOWED", 0)
-    with pytest.raises(InputError, match=r"needs .* more than memory allows"):
+    monkeypatch.setattr(budget, "_IN_ANY_RUN", 0)
+    with pytest.raises(InputError, match="needs more than memory allows"):
         probe(tiny_folder, *treebank, memory="10KB")
     monkeypatch.setattr(budget, "free_bytes", lambda device: 1000)
     with pytest.raises(InputError, match=r"needs .* has 0.0 MB free"):
@@ -101,8 +102,8 @@ def test_a_layer_that_cannot_fit_is_refused(tiny_folder, treebank, monkeypatch):
 
 @pytest.mark.parametrize(("kept", "place", "sites"), [(20, "cuda", 6), (50, "cpu", 11), (108, None, 11)])
 def test_a_gpus_activations_move_to_the_host_and_then_to_the_disk(kept, place, sites):
-    limits = Budget(torch.device("cuda"), 48 * GB, 60 * GB, 80 * GB, stated=False)
-    needs = Needs(kept * GB, site=2 * GB, together=1, solver=3 * GB, chunk=GB)
+    limits = Budget(torch.device("cuda"), 80 * GB, 100 * GB, stated=None)
+    needs = Needs(kept * GB, site=2 * GB, together=1, chunk=GB, overhead=Overhead(fitting=3 * GB))
     chosen = limits.place_for(needs)
     assert (chosen and chosen.type, limits.sites_at_once(needs, chosen)) == (place, sites)
 
@@ -141,7 +142,7 @@ def test_a_full_disk_is_reported_before_the_fits_of_a_filled_cache(tiny_folder, 
     run(seed=0)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
     run(seed=0)
-    monkeypatch.setattr(Archive, "groups", None)
+    monkeypatch.setattr(Archive, "serve", None)
     with pytest.raises(InputError, match="of disk"):
         run(seed=1)
 

@@ -2,7 +2,8 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -10,22 +11,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lingprobe.activations.budget import Budget, Needs, gigabytes, sites_together
+from lingprobe.activations.budget import Budget, Needs, Overhead, gigabytes, sites_together
 from lingprobe.activations.cache import CacheShelf
-from lingprobe.activations.chunks import cut_into_chunks
-from lingprobe.activations.shelves import MemoryShelf, Shelf, scratch_folder, scratch_shelf
+from lingprobe.activations.chunks import CHUNK_TOKENS, cut_into_chunks
+from lingprobe.activations.extraction import Pace, extract
+from lingprobe.activations.shelves import GpuShelf, MemoryShelf, Shelf, scratch_folder, scratch_shelf
 from lingprobe.errors import InputError
 from lingprobe.files import nearest_existing
+from lingprobe.models.batches import bytes_per_token, tokens_per_batch
 from lingprobe.models.capture import Site
 from lingprobe.models.encoding import EncodedText
 from lingprobe.models.identity import digest, model_digest
 from lingprobe.models.language_model import LanguageModel
 from lingprobe.models.pooling import Pooling
+from lingprobe.models.transfers import in_parts_or_on_host, upload
 from lingprobe.team import Team
+from lingprobe_kernels.devices import HOST, fitting_device
 from lingprobe_kernels.memory import allocate
 
-# A solver's matrices, of a layer's width squared, come to this many bytes an entry.
-_SOLVER_MATRIX_BYTES = 64
+_NUMBERS_PER_UPLOAD = 2**24
 
 
 class Resources(NamedTuple):
@@ -38,15 +42,16 @@ class Archive:
     def __init__(self, model: LanguageModel, text: EncodedText, training_rows: int, resources: Resources) -> None:
         self.team, self.chunks = resources.team, list(cut_into_chunks(text.windows, training_rows))
         self._model, self._memory, self._root = model, resources.memory, resources.cache
-        self._rows, self._training_rows = len(text.sources), training_rows
+        self.device, self.overhead = fitting_device(model.network.device), Overhead()
+        self._rows, self._windows = len(text.sources), text.windows
         self._longest = max(len(window.token_ids) for window in text.windows)
         widest = max(self._row_bytes([Site(1, of_heads)]) for of_heads in (False, True))
-        self._together = sites_together(self._rows * widest, model.network.device)
-        self._pooling = Pooling(text.windows, model.network.device)
+        self.together = sites_together(self._rows, widest, self.device)
+        self._pooling = Pooling(text.windows)
         if self.team.size > 1:
             facts = {"text": digest(text.windows, training_rows), "device": model.network.device.type}
             self.team.require_same(**facts, model=model_digest(model.network))
-        self._budget = Budget.of(resources.memory, model.network.device, self.team)
+        self._budget = Budget.of(resources.memory, self.device, self.team)
         self._cache = None if self._root is None else CacheShelf.of(self._root, model, self._longest)
 
     @property
@@ -55,7 +60,7 @@ class Archive:
 
     def own(self, sites: Sequence[Site]) -> list[Site]:
         """Those that this rank keeps and fits."""
-        return [site for group in self.team.share(list(_in_groups(sites, self._together))) for site in group]
+        return [site for group in self.team.share(list(_in_groups(sites, self.together))) for site in group]
 
     def require_room(self, sites: Sequence[Site], later: Mapping[str, Sequence[Site]]) -> None:
         """For the intact model's reading, and for those that will follow it, which are named by what they do."""
@@ -68,32 +73,69 @@ class Archive:
         new = {name: size for name, size in notes.items() if cache.recall(name) is None}
         self._require_room(cache, sites, sum(new.values()))
         for name, size in new.items():
-            cache.remember(name, torch.tensor(size))
+            cache.remember(name, torch.tensor(size, device=HOST))
 
-    def shelf(self, model: LanguageModel, sites: Sequence[Site], edit: object) -> AbstractContextManager[Shelf]:
+    @contextmanager
+    def shelf(self, model: LanguageModel, sites: Sequence[Site], edit: object) -> Iterator[Shelf]:
         """`edit` tells apart whatever is done to the model as it reads, and is None for nothing."""
+        self.trim_heap()
         # An untrained model, or another program, may have taken memory since the last reading.
-        self._budget = Budget.of(self._memory, model.network.device, self.team)
-        if self._root is None or self._cache is None:
-            self._require_room(None, sites)
-            place = self._budget.place_for(self._needs(sites))
-            return scratch_shelf() if place is None else nullcontext(MemoryShelf(place))
-        intact = self._cache if model is self._model else CacheShelf.of(self._root, model, self._longest)
-        shelf = intact if edit is None else intact.under(edit)
-        self._require_room(shelf, sites)
-        return nullcontext(shelf)
+        self._budget, needs = Budget.of(self._memory, self.device, self.team), self._needs(sites)
+        if self._root is not None and self._cache is not None:
+            intact = self._cache if model is self._model else CacheShelf.of(self._root, model, self._longest)
+            shelf = intact if edit is None else intact.under(edit)
+            self._require_room(shelf, sites)
+            yield shelf
+            return
+        self._require_room(None, sites)
+        with ExitStack() as files:
 
-    def groups(self, shelf: Shelf, sites: Sequence[Site]) -> Iterator[tuple[list[Site], Tensor]]:
-        """This rank's sites, a few of one kind at a time, as [rows, sites, width]. Each overwrites the last."""
-        network, needs, own = self._model.network, self._needs(sites), self.own(sites)
-        place = self._budget.place_for(needs) if self._cache is None else None
-        most = min(self._budget.sites_at_once(needs, place), sum(not site.of_heads for site in sites), len(own))
-        buffer = allocate((most * needs.site // network.dtype.itemsize,), network.dtype, network.device)
-        for group in _in_groups(own, most):
-            width = group[0].width(self._model.anatomy)
-            values = buffer[: self._rows * len(group) * width].view(self._rows, len(group), width)
+            def off_gpu(in_memory: bool) -> Shelf:
+                return MemoryShelf(HOST) if in_memory else files.enter_context(scratch_shelf())
+
+            if (place := self._budget.place_for(needs)) in (None, HOST):
+                yield off_gpu(place == HOST)
+            else:
+                yield GpuShelf(self.device, partial(off_gpu, self._budget.fits_on_host(needs)))
+
+    def read(self, model: LanguageModel, shelf: Shelf, sites: Sequence[Site], advance: Callable[[int], None]) -> None:
+        """Put what the shelf lacks of this rank's sites on it."""
+        needs, place = self._needs(sites), self._place(sites)
+        token_bytes = bytes_per_token(model.network, model.anatomy, self._windows)
+        tokens = tokens_per_batch(model.network.device, token_bytes, self._budget.spare(needs, place) // 2)
+        chunks = tokens // CHUNK_TOKENS
+        if place != self.device or self.device == HOST or self.team.size > 1:
+            chunks = min(chunks, self._budget.download_bytes(needs, place) // needs.chunk)
+        pace = Pace(self.device, max(min(self.team.gather(chunks)), 1), tokens)
+
+        def advance_and_trim(spans: int) -> None:
+            advance(spans)
+            self.trim_heap()
+
+        extract(model, self.chunks, self.own(sites), shelf, self.team, pace, advance_and_trim)
+
+    def serve(self, shelf: Shelf, sites: Sequence[Site], use: Callable[[list[Site], Tensor], None]) -> None:
+        """Hand `use` this rank's sites, a few of one kind at a time, as [rows, sites, width].
+
+        If a GPU runs out of memory in `use`, the same sites come again: fewer at a time, and at last on the host.
+        """
+        dtype, needs, own = self._model.network.dtype, self._needs(sites), self.own(sites)
+        at_once = self._budget.sites_at_once(needs, self._place(sites))
+        most = min(at_once, sum(not site.of_heads for site in sites), len(own))
+        # A CPU would spend time on touching a new one for each group.
+        buffer = allocate((most * needs.site // dtype.itemsize,), dtype, HOST) if self.device == HOST else None
+
+        def fetch_and_use(group: list[Site], device: torch.device) -> None:
+            shape = torch.Size((self._rows, len(group), group[0].width(self._model.anatomy)))
+            values = allocate(shape, dtype, device) if buffer is None else buffer[: shape.numel()].view(shape)
             self._fill(values, shelf, group)
-            yield group, values
+            use(group, values)
+
+        def attempt(kind: list[Site], part: slice, device: torch.device) -> None:
+            shelf.making_room(partial(fetch_and_use, kind[part], device))
+
+        for kind in _in_groups(own, len(own)):
+            list(in_parts_or_on_host(len(kind), most, self.device, partial(attempt, kind)))
 
     def summed(self, key: object, own_part: Callable[[], Tensor]) -> Tensor:
         """A small result of the intact model, which the ranks each give a part of. A cache keeps it under `key`."""
@@ -107,29 +149,38 @@ class Archive:
             self._cache.remember(name, total)
         return total
 
-    def fitting_at_once(self, bytes_each: int) -> int:
-        """How many things of this size fit in every rank's budget, while no reading is held."""
-        return max(min(self.team.gather(self._budget.on_device)) // (2 * bytes_each), 1)
+    def room(self) -> int:
+        """The bytes that every rank's budget has on its device, while no reading is held."""
+        self.trim_heap()
+        budget = Budget.of(self._memory, self.device, self.team)
+        return min(self.team.gather(budget.spare(self._needs([Site(0)]), None)))
+
+    def trim_heap(self) -> None:
+        self._budget.trim_heap()
+
+    def _place(self, sites: Sequence[Site]) -> torch.device | None:
+        return self._budget.place_for(self._needs(sites)) if self._cache is None else None
 
     def _fill(self, values: Tensor, shelf: Shelf, sites: list[Site]) -> None:
+        """A GPU gets several chunks of a site at a time, so that there are few copies and launches."""
         self._pooling.clear(values)
-        for chunk in self.chunks:
-            rows, lengths = chunk.rows.to(values.device), chunk.lengths.to(values.device)
-            for store, means in zip(values.unbind(1), shelf.get(chunk, sites), strict=True):
-                self._pooling.place(store, rows, lengths, means)
+        step = 1 if values.is_cpu else max(_NUMBERS_PER_UPLOAD // (CHUNK_TOKENS * values.shape[2]), 1)
+        for chunks in (self.chunks[first : first + step] for first in range(0, len(self.chunks), step)):
+            rows = upload([chunk.rows for chunk in chunks], values.device)
+            lengths = upload([chunk.lengths for chunk in chunks], values.device)
+            for store, *parts in zip(values.unbind(1), *(shelf.get(chunk, sites) for chunk in chunks), strict=True):
+                self._pooling.place(store, rows, lengths, upload(parts, values.device))
 
     def _row_bytes(self, sites: Sequence[Site]) -> int:
         return sum(site.width(self._model.anatomy) for site in sites) * self._model.network.dtype.itemsize
 
     def _needs(self, sites: Sequence[Site]) -> Needs:
-        network, width = self._model.network, self._model.anatomy.width
-        standardised = self._training_rows * width * max(network.dtype.itemsize, 4)
         return Needs(
             kept=sum(map(len, self.chunks)) * self._row_bytes(self.own(sites)),
             site=self._rows * max(self._row_bytes([site]) for site in sites),
-            together=self._together,
-            solver=max(standardised, _SOLVER_MATRIX_BYTES * width**2),
+            together=self.together,
             chunk=max(map(len, self.chunks)) * self._row_bytes(sites) * min(self.team.size, 2),
+            overhead=self.overhead,
         )
 
     def _require_room(self, cache: CacheShelf | None, sites: Sequence[Site], later: int = 0) -> None:

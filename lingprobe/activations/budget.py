@@ -1,22 +1,27 @@
 """How much memory a study may use, and so where its activations wait and how many are fitted at once."""
 
+import ctypes
 import math
 import re
+import sys
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import NamedTuple
 
 import torch
 
 from lingprobe.errors import InputError
 from lingprobe.team import Team
+from lingprobe_kernels.devices import HOST
 from lingprobe_kernels.memory import free_bytes
 
-_HOST = torch.device("cpu")
 _SAFE_SHARE = 0.6
 _UNITS = "KMGT"
-# Python and torch take this much themselves, so a lower budget is no reason to refuse a job.
-_ALWAYS_ALLOWED = 10**9
-_CPU_GROUP_BYTES, _CPU_GROUP_SITES = 2**29, 4
+# The buffers of a run on a few sentences. Like Python and the model, they come on top of the budget.
+_IN_ANY_RUN = 2**25
+_CPU_GROUP_BYTES, _CPU_GROUP_ROWS, _CPU_GROUP_SITES = 2**29, 2**18, 4
+# Two downloads are under way at a time, torch rounds pinned memory up to a power of two, and a file takes a copy.
+_COPIES_IN_TRANSIT, _LARGEST_DOWNLOAD = 5, 2**30
 
 
 def parse_size(size: object) -> int | None:
@@ -37,12 +42,21 @@ def gigabytes(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 10**9 else f"{size / 1e6:,.1f} MB"
 
 
-def sites_together(site_bytes: int, device: torch.device) -> int:
+def sites_together(rows: int, row_bytes: int, device: torch.device) -> int:
     """Rounding depends on a cell's group, and can tip a penalty. So on a CPU, the job alone decides the groups.
 
     A GPU gains too much from large groups for that.
     """
-    return min(max(_CPU_GROUP_BYTES // site_bytes, 1), _CPU_GROUP_SITES) if device == _HOST else 1
+    most = min(_CPU_GROUP_BYTES // (rows * row_bytes), _CPU_GROUP_ROWS // rows, _CPU_GROUP_SITES)
+    return max(most, 1) if device == HOST else 1
+
+
+class Overhead(NamedTuple):
+    """What a study needs beside its activations, in bytes."""
+
+    held: int = 0  # on the host, throughout: the text, the labels, the resamples and the results
+    fitting: int = 0  # to fit and score the sites that are never parted
+    interventions: int = 0  # to ablate or patch one head, while no reading is held
 
 
 @dataclass(frozen=True)
@@ -52,49 +66,86 @@ class Needs:
     kept: int  # all its sites
     site: int  # the widest
     together: int  # how many sites are never parted
-    solver: int  # to fit one whole layer
     chunk: int  # the largest, while it is read and sent
+    overhead: Overhead
+
+    @property
+    def fitting(self) -> int:
+        return self.together * self.site + self.overhead.fitting
 
 
 @dataclass(frozen=True)
 class Budget:
-    device: torch.device
-    on_device: int
-    on_host: int
-    available: int  # on the device, whatever the budget
-    stated: bool
+    device: torch.device  # where the probes are fitted
+    free_on_device: int
+    free_on_host: int
+    stated: int | None
+    share: float = _SAFE_SHARE  # of the free memory, where no size is stated
 
     @classmethod
     def of(cls, size: int | None, device: torch.device, team: Team) -> "Budget":
-        free = [free_bytes(place) // team.sum_on_host(1, str(place)) for place in (device, _HOST)]
-        on_device, on_host = (min(size, own) if size else int(_SAFE_SHARE * own) for own in free)
-        return cls(device, on_device, on_host, available=free[0], stated=size is not None)
+        on_device, on_host = (free_bytes(place) // team.sum_on_host(1, str(place)) for place in (device, HOST))
+        return cls(device, on_device, on_host, size, _SAFE_SHARE)
 
     def stretched(self) -> "Budget":
         """For when there is no disk to turn to: all that is free, unless the user set the limit."""
-        return self if self.stated else replace(self, on_device=self.available, on_host=int(self.on_host / _SAFE_SHARE))
+        return replace(self, share=1.0)
+
+    def room(self, place: torch.device, overhead: Overhead) -> int:
+        """What is left for activations and the work on them."""
+        free, held = (self.free_on_host, overhead.held) if place == HOST else (self.free_on_device, 0)
+        return int(self.share * free) if self.stated is None else min(self.stated - held, free)
 
     def require_room(self, needs: Needs) -> None:
         """A layer is one probe, and cannot be split."""
-        least = max(needs.site + needs.solver, needs.chunk)
-        what = "reading one batch" if least == needs.chunk else "one layer"
-        remedy = f"use a 16-bit dtype or {'fewer layers' if least == needs.chunk else 'less text'}"
-        if least > self.available:
+        held, work = needs.overhead.held, max(needs.fitting, needs.chunk, needs.overhead.interventions)
+        least = held + work if self.device == HOST else max(work, held + _COPIES_IN_TRANSIT * needs.chunk)
+        if work > (free := max(self.free_on_device, self.free_on_host)):
             raise InputError(
-                f"{what} needs {gigabytes(least)}, but {self.device} has {gigabytes(self.available)} free; {remedy}"
+                f"the work on one layer needs {gigabytes(work)}, but this machine has {gigabytes(free)} free; "
+                "use a 16-bit dtype or less text"
             )
-        if self.stated and least > max(self.on_device, _ALWAYS_ALLOWED):
-            raise InputError(f"{what} needs {gigabytes(least)}, more than memory allows; raise it, or {remedy}")
+        if self.stated is not None and least - _IN_ANY_RUN > self.stated:
+            raise InputError(
+                f"this study needs more than memory allows: {gigabytes(held)} for its text, labels and results, and "
+                f"{gigabytes(work)} for the work on one layer; raise memory to {_rounded_up(least - _IN_ANY_RUN)}, "
+                "or use a 16-bit dtype or less text"
+            )
 
     def place_for(self, needs: Needs) -> torch.device | None:
-        """None stands for the disk."""
-        if needs.kept + max((needs.together + 1) * needs.site + needs.solver, needs.chunk) <= self.on_device:
+        """Where the activations wait. None stands for the disk."""
+        work = max(needs.fitting + needs.site * (self.device != HOST), needs.chunk)
+        if needs.kept + work <= self.room(self.device, needs.overhead):
             return self.device
-        return _HOST if self.device != _HOST and needs.kept <= self.on_host else None
+        return HOST if self.device != HOST and self.fits_on_host(needs) else None
+
+    def fits_on_host(self, needs: Needs) -> bool:
+        """Whether a GPU's activations can wait there."""
+        return needs.kept + _COPIES_IN_TRANSIT * needs.chunk <= self.room(HOST, needs.overhead)
+
+    def spare(self, needs: Needs, place: torch.device | None) -> int:
+        """On the device, beside the activations that wait there."""
+        return max(self.room(self.device, needs.overhead) - needs.kept * (place == self.device), _IN_ANY_RUN)
+
+    def download_bytes(self, needs: Needs, place: torch.device | None) -> int:
+        """How much may be sent from a GPU at once, on its way to `place`."""
+        on_host = self.room(HOST, needs.overhead) - needs.kept * (place == HOST)
+        return min(on_host // _COPIES_IN_TRANSIT, self.spare(needs, place) // 4, _LARGEST_DOWNLOAD)
 
     def sites_at_once(self, needs: Needs, place: torch.device | None) -> int:
         """The solvers may take as much again as they are given."""
-        if self.device == _HOST:
+        if self.device == HOST:
             return needs.together
-        room = (self.on_device - needs.solver - (needs.kept if place == self.device else 0)) // 2
-        return max(room // needs.site, 1)
+        return max((self.spare(needs, place) - needs.overhead.fitting) // (2 * needs.site), 1)
+
+    def trim_heap(self) -> None:
+        """glibc keeps freed memory in scattered pieces, which add up to hundreds of MB. Returning it costs time."""
+        if self.stated is not None and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            libc.malloc_trim(0)
+
+
+def _rounded_up(size: int) -> str:
+    """To two digits, as `parse_size` reads it."""
+    step = 10 ** max(len(str(size)) - 2, 6)
+    size = -(-size // step) * step
+    return f"{size / 1e9:g}GB" if size >= 10**9 else f"{size // 10**6}MB"

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lingprobe.activations.chunks import Chunk
+from lingprobe.activations.shelves import Shelf
 from lingprobe.errors import InputError
 from lingprobe.files import DRAFT_SUFFIX
 from lingprobe.models.capture import Site
@@ -27,7 +28,7 @@ _FILE_BYTES = 2**26  # writing a file takes two copies of it
 _DRAFT_SECONDS = 3600  # an older draft is that of a run that was killed
 
 
-class CacheShelf:
+class CacheShelf(Shelf):
     """The folder of one model, intact or under one edit."""
 
     def __init__(self, folder: Path) -> None:

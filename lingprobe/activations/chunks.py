@@ -1,6 +1,6 @@
 """The pieces in which a text is read, sent, and kept."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, groupby, islice
@@ -14,20 +14,16 @@ from lingprobe.models.pooling import spans_of
 
 # The same on every device and under every budget, so that all of them can share a cache.
 _BATCH_TOKENS, _BATCHES = 1024, 2
+CHUNK_TOKENS = _BATCH_TOKENS * _BATCHES
 
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
     """A site's activations for it are [spans, width]: the mean of each span, in the order of the windows."""
 
-    windows: list[Window]  # whose rows count the spans
+    windows: list[Window]
     rows: Tensor  # of each span, in the whole text
     lengths: Tensor
-
-    @classmethod
-    def of(cls, windows: list[Window]) -> "Chunk":
-        numbers = count()
-        return cls([own._replace(rows=list(islice(numbers, len(own.spans)))) for own in windows], *spans_of(windows))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -44,4 +40,10 @@ def cut_into_chunks(windows: list[Window], training_rows: int) -> Iterator[Chunk
         own = sorted(part, key=lambda window: window.token_ids)  # those that start alike share their work
         batches = like_lengths([window.token_ids for window in own], _BATCH_TOKENS)
         while chosen := [own[index] for batch in islice(batches, _BATCHES) for index in batch]:
-            yield Chunk.of(chosen)
+            yield Chunk(chosen, *spans_of(chosen))
+
+
+def windows_by_span(chunks: Sequence[Chunk]) -> list[Window]:
+    """Those of the chunks in turn, with a row for each span."""
+    numbers = count()
+    return [own._replace(rows=list(islice(numbers, len(own.spans)))) for chunk in chunks for own in chunk.windows]

@@ -2,10 +2,11 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,31 +14,73 @@ from torch import Tensor
 from lingprobe.activations.chunks import Chunk
 from lingprobe.errors import InputError
 from lingprobe.models.capture import Site
+from lingprobe_kernels.devices import HOST
+
+Result = TypeVar("Result")
 
 
-class Shelf(Protocol):
+class Shelf(ABC):
+    device = HOST  # where `put` is best given its states
+
+    @abstractmethod
     def holds(self, chunk: Chunk, site: Site) -> bool: ...
 
+    @abstractmethod
     def put(self, chunk: Chunk, states: Mapping[Site, Tensor]) -> None: ...
 
+    @abstractmethod
     def get(self, chunk: Chunk, sites: Sequence[Site]) -> Iterator[Tensor]: ...
 
+    def making_room(self, work: Callable[[], Result]) -> Result:
+        """If a GPU runs out of memory in `work`, a shelf that is on it moves away, and `work` is repeated."""
+        return work()
 
-class MemoryShelf:
+
+class MemoryShelf(Shelf):
     def __init__(self, device: torch.device) -> None:
-        self._device, self._states = device, dict[tuple[Chunk, Site], Tensor]()
+        self.device, self.states = device, dict[tuple[Chunk, Site], Tensor]()
 
     def holds(self, chunk: Chunk, site: Site) -> bool:
-        return (chunk, site) in self._states
+        return (chunk, site) in self.states
 
     def put(self, chunk: Chunk, states: Mapping[Site, Tensor]) -> None:
-        self._states |= {(chunk, site): own.to(self._device) for site, own in states.items()}
+        # Pinned memory is scarce, and is needed for the next copy.
+        self.states |= {(chunk, site): own.to(self.device, copy=own.is_pinned()) for site, own in states.items()}
 
     def get(self, chunk: Chunk, sites: Sequence[Site]) -> Iterator[Tensor]:
-        return (self._states[chunk, site] for site in sites)
+        return (self.states[chunk, site] for site in sites)
 
 
-class ScratchShelf:
+class GpuShelf(Shelf):
+    """In a GPU's memory until that runs out, and from then on in the shelf that `fallback` opens."""
+
+    def __init__(self, device: torch.device, fallback: Callable[[], Shelf]) -> None:
+        self.device, self._fallback = device, fallback
+        self._on_gpu = MemoryShelf(device)
+        self._current: Shelf = self._on_gpu
+
+    def holds(self, chunk: Chunk, site: Site) -> bool:
+        return self._current.holds(chunk, site)
+
+    def put(self, chunk: Chunk, states: Mapping[Site, Tensor]) -> None:
+        self.making_room(lambda: self._current.put(chunk, states))
+
+    def get(self, chunk: Chunk, sites: Sequence[Site]) -> Iterator[Tensor]:
+        return self._current.get(chunk, sites)
+
+    def making_room(self, work: Callable[[], Result]) -> Result:
+        try:
+            return work()
+        except torch.OutOfMemoryError:
+            if self.device == HOST:
+                raise
+        self.device, self._current = HOST, self._fallback()
+        for chunk, site in list(self._on_gpu.states):
+            self._current.put(chunk, {site: self._on_gpu.states.pop((chunk, site))})
+        return work()
+
+
+class ScratchShelf(Shelf):
     """One file with no name, which the system frees however the process ends."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -55,7 +98,7 @@ class ScratchShelf:
 
     def get(self, chunk: Chunk, sites: Sequence[Site]) -> Iterator[Tensor]:
         for offset, shape, dtype in (self._places[chunk, site] for site in sites):
-            states = torch.empty(shape, dtype=dtype)
+            states = torch.empty(shape, dtype=dtype, device=HOST)
             with _explained():
                 self._file.seek(offset)
                 self._file.readinto(states.view(torch.uint8).numpy().data)  # type: ignore[attr-defined]

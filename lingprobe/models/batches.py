@@ -1,17 +1,32 @@
 """Windows of like length, padded into the tensors that a model takes."""
 
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import groupby, islice
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lingprobe.models.anatomy import Anatomy, Batching
 from lingprobe.models.encoding import Window
+from lingprobe.models.transfers import upload
+from lingprobe_kernels.devices import HOST
+from lingprobe_kernels.memory import free_bytes, in_parts_that_fit
+
+Result = TypeVar("Result")
 
 _IGNORED = -100  # cross_entropy's own mark for a position with no target
-# A CPU is fastest while a batch's activations stay in cache; a GPU needs more to be kept busy.
-_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+# A CPU is fastest while a batch's activations stay in cache. On a GPU, a larger batch would only add padding.
+CPU_BATCH_TOKENS, _MOST_GPU_TOKENS = 1024, 2**15
+# What a block holds for a token at its fullest, in a gated MLP, as a multiple of the layer's width.
+_WIDTHS_PER_TOKEN = 32
+_BYTES_PER_ATTENTION_SCORE = 12
+# All but cuDNN's, which makes a new plan for every shape.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -34,7 +49,7 @@ class Batch:
             [len(span) for _, span in spans],
             [base + token for base, span in spans for token in span],
         )
-        return cls(windows, *(torch.tensor(column, device=device) for column in columns))
+        return cls(windows, *(upload([torch.tensor(column, device=HOST)], device) for column in columns))
 
     def next_tokens(self) -> Tensor:
         """What a language model should predict at each position."""
@@ -42,10 +57,35 @@ class Batch:
         return torch.nn.functional.pad(following, (0, 1), value=_IGNORED)
 
 
-def batches(windows: Sequence[Window], device: torch.device, batch_tokens: int | None = None) -> Iterator[Batch]:
-    """The longest first, so that a batch too large fails at once."""
-    for batch in like_lengths([window.token_ids for window in windows], batch_tokens or _BATCH_TOKENS[device.type]):
-        yield Batch.of([windows[index] for index in batch], device)
+def bytes_per_token(model: Any, anatomy: Anatomy, windows: Sequence[Window]) -> int:
+    """Roughly what a forward pass needs. Only fused attention never holds a token's scores."""
+    is_fused = getattr(getattr(model, "config", None), "_attn_implementation", "sdpa") != "eager"
+    scores = 0 if is_fused else anatomy.heads * max((len(window.token_ids) for window in windows), default=0)
+    return _WIDTHS_PER_TOKEN * anatomy.width * model.dtype.itemsize + _BYTES_PER_ATTENTION_SCORE * scores
+
+
+def tokens_per_batch(device: torch.device, token_bytes: int, room: int | None = None) -> int:
+    """On a GPU, as many as `room` and half of the free memory hold. On a CPU, memory must not change any rounding."""
+    if device == HOST:
+        return CPU_BATCH_TOKENS
+    spare = free_bytes(device) // 2
+    return min(max(min(spare, spare if room is None else room) // token_bytes, 1), _MOST_GPU_TOKENS)
+
+
+def map_batches(
+    work: Callable[[Batch], Result], windows: Sequence[Window], device: torch.device, tokens: int, batching: Batching
+) -> Iterator[Result]:
+    """The longest first. A batch that a GPU has no room for is halved, so `work` must be safe to repeat."""
+
+    def attempt(chosen: list[int], part: slice) -> Result:
+        with sdpa_kernel(_ATTENTION_KERNELS) if device.type == "cuda" else nullcontext():
+            return work(Batch.of([windows[index] for index in chosen[part]], device))
+
+    texts = [window.token_ids for window in windows]
+    for batch in like_lengths(texts, 1 if batching == "single" else tokens):
+        for _, alike in groupby(batch, lambda index: batching == "padded" or len(texts[index])):
+            chosen = list(alike)
+            yield from in_parts_that_fit(len(chosen), len(chosen), partial(attempt, chosen))
 
 
 def like_lengths(texts: Sequence[Sized], tokens: int) -> Iterator[list[int]]:

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from lingprobe.errors import InputError
 from lingprobe.models.anatomy import Anatomy
-from lingprobe.models.batches import Batch, batches
+from lingprobe.models.batches import Batch, bytes_per_token, map_batches, tokens_per_batch
 from lingprobe.models.distinct_tokens import distinct_tokens_only
 from lingprobe.models.encoding import EncodedText, Window, require_known_tokens
 from lingprobe.models.pooling import Pooling, Watcher
+from lingprobe_kernels.devices import HOST, fitting_device
 from lingprobe_kernels.memory import allocate, free_bytes
 
 
@@ -55,10 +56,13 @@ def capture(
     with_heads: bool = True,
     batch_tokens: int | None = None,
 ) -> Activations:
-    """Layer 0 is the first block's input and layer k is block k's output; `layers` ascend."""
+    """Layer 0 is the first block's input and layer k is block k's output; `layers` ascend.
+
+    The result lies where probes are fitted: on the model's GPU if that has the room, and else on the host.
+    """
     rows, sites = len(text.sources), sites_of(anatomy, layers, with_heads)
     shapes = (rows, len(layers), anatomy.width), (rows, len(sites) - len(layers), anatomy.heads, anatomy.head_width)
-    layer_store, head_store = allocate_stores(model, *shapes)
+    layer_store, head_store = allocate_stores(model.dtype, fitting_device(model.device), *shapes)
     stores = dict(zip(sites, [*layer_store.unbind(1), *head_store.flatten(2).unbind(1)], strict=True))
     capture_into(model, anatomy, text.windows, stores, batch_tokens)
     head_layers = [layer for layer in layers if with_heads and layer > 0]
@@ -73,15 +77,19 @@ def capture_into(
 ) -> None:
     """Fill each site's store, [rows, width]."""
     require_known_tokens((max(window.token_ids) for window in windows), anatomy.vocabulary)
-    pooling = Pooling(windows, model.device)
+    pooling = Pooling(windows)
+
+    def read_batch(batch: Batch) -> None:
+        texts = [window.token_ids for window in batch.windows]
+        with pooling.reading(batch), distinct_tokens_only(anatomy.tokenwise, texts):
+            read(model, anatomy, batch, max(stores).layer)
+
     with ExitStack() as hooks:
         for site, store in stores.items():
             watch = watch_heads if site.of_heads else watch_layer
             hooks.enter_context(watch(anatomy, site.layer, pooling.into(store)))
-        for batch in batches(windows, model.device, batch_tokens):
-            pooling.batch = batch
-            with distinct_tokens_only(anatomy.tokenwise, [window.token_ids for window in batch.windows]):
-                read(model, anatomy, batch, max(stores).layer)
+        tokens = batch_tokens or tokens_per_batch(model.device, bytes_per_token(model, anatomy, windows))
+        list(map_batches(read_batch, windows, model.device, tokens, anatomy.batching))
 
 
 def read(model: Any, anatomy: Anatomy, batch: Batch, deepest: int) -> None:
@@ -98,7 +106,8 @@ def read(model: Any, anatomy: Anatomy, batch: Batch, deepest: int) -> None:
 def watch_layer(anatomy: Anatomy, layer: int, watcher: Watcher) -> Any:
     """A hook, as a context manager."""
     if layer == 0:
-        return anatomy.blocks[0].register_forward_pre_hook(
+        entry = anatomy.blocks[0] if anatomy.entry is None else anatomy.entry
+        return entry.register_forward_pre_hook(
             lambda _, args, kwargs: watcher(args[0] if args else kwargs["hidden_states"]), with_kwargs=True
         )
     return anatomy.blocks[layer - 1].register_forward_hook(
@@ -111,11 +120,14 @@ def watch_heads(anatomy: Anatomy, layer: int, watcher: Watcher) -> Any:
     return anatomy.projections[layer - 1].register_forward_pre_hook(lambda _, args: watcher(args[0]))
 
 
-def allocate_stores(model: Any, *shapes: tuple[int, ...]) -> list[Tensor]:
-    needed, device = sum(map(math.prod, shapes)) * model.dtype.itemsize, model.device
-    if needed > (free := free_bytes(device)):
-        raise InputError(
-            f"the activations need {needed / 1e9:.1f} GB, but {device} has {free / 1e9:.1f} GB free; "
-            "use fewer layers, no heads, a 16-bit dtype or less text"
-        )
-    return [allocate(shape, model.dtype, device) for shape in shapes]
+def allocate_stores(dtype: torch.dtype, device: torch.device, *shapes: tuple[int, ...]) -> list[Tensor]:
+    """On the host, if they would leave a GPU too little room for the forward pass."""
+    needed = sum(map(math.prod, shapes)) * dtype.itemsize
+    if device == HOST or needed > free_bytes(device) // 2:
+        device = HOST
+        if needed > (free := free_bytes(HOST)):
+            raise InputError(
+                f"the activations need {needed / 1e9:.1f} GB, but {device} has {free / 1e9:.1f} GB free; "
+                "use fewer layers, no heads, a 16-bit dtype or less text"
+            )
+    return [allocate(shape, dtype, device) for shape in shapes]

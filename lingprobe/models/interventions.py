@@ -1,5 +1,6 @@
 """Changing a head's output inside the forward pass, so that every later layer feels it."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -11,15 +12,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lingprobe.models.anatomy import Anatomy
-from lingprobe.models.batches import Batch, batches
+from lingprobe.models.batches import CPU_BATCH_TOKENS, Batch, bytes_per_token, map_batches, tokens_per_batch
 from lingprobe.models.capture import allocate_stores, read, watch_heads, watch_layer
 from lingprobe.models.encoding import EncodedText, Window
 from lingprobe.models.language_model import LanguageModel
-from lingprobe.models.next_token_loss import NextTokenLoss
+from lingprobe.models.next_token_loss import NextTokenLoss, logit_bytes
 from lingprobe.models.pooling import Pooling
 from lingprobe.models.working_copy import replacing_forward
+from lingprobe_kernels.devices import HOST, fitting_device, widest_float
 
 Edit = Callable[[Batch], AbstractContextManager[object]]
+_MOST_CPU_LOGITS = 2**26
 
 
 class Head(NamedTuple):
@@ -47,22 +50,37 @@ def replacing(anatomy: Anatomy, head: Head, value: Tensor, positions: Tensor | N
 
 @torch.no_grad()
 def summed_outputs(
-    model: LanguageModel, windows: Sequence[Window], layers: Sequence[int], advance: Callable[[int], None]
+    model: LanguageModel,
+    windows: Sequence[Window],
+    layers: Sequence[int],
+    advance: Callable[[int], None],
+    room: int | None = None,
 ) -> Tensor:
-    """The heads' outputs, summed over all tokens: [layers, heads, head_width], on the host."""
+    """The heads' outputs, summed over all tokens: [layers, heads, head_width], on the host.
+
+    On a GPU, a batch takes about `room` bytes at most.
+    """
     network, anatomy = model.network, model.anatomy
-    sums = torch.zeros(len(layers), anatomy.heads * anatomy.head_width, dtype=torch.float64)
+    total = torch.zeros(len(layers), anatomy.heads * anatomy.head_width, dtype=torch.float64, device=HOST)
 
-    def add(total: Tensor, joined: Tensor) -> None:
-        total += joined[batch.mask.to(joined.device, torch.bool)].sum(0, dtype=torch.float64).cpu()
+    def sums_of(batch: Batch) -> Tensor:
+        sums, is_token = {}, batch.mask[..., None].bool()
 
-    with ExitStack() as hooks:
-        for layer, total in zip(layers, sums, strict=True):
-            hooks.enter_context(watch_heads(anatomy, layer, partial(add, total)))
-        for batch in batches(windows, network.device):
+        def add_up(layer: int, joined: Tensor) -> None:
+            tokens = joined.where(is_token.to(joined.device), 0).flatten(0, 1)
+            sums[layer] = tokens.sum(0, dtype=widest_float(joined.device)).to(network.device)
+
+        with ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(watch_heads(anatomy, layer, partial(add_up, layer)))
             read(network, anatomy, batch, max(layers))
-            advance(len(batch.rows))
-    return sums.unflatten(1, (anatomy.heads, -1))
+        found = torch.stack([sums[layer] for layer in layers]).cpu()
+        advance(len(batch.rows))
+        return found
+
+    tokens = tokens_per_batch(network.device, bytes_per_token(network, anatomy, windows), room)
+    by_batch = map_batches(sums_of, windows, network.device, tokens, anatomy.batching)
+    return sum(by_batch, total).unflatten(1, (anatomy.heads, -1))
 
 
 class Variants(NamedTuple):
@@ -80,16 +98,23 @@ def run_variants(
     layers: Sequence[int],
     loss: NextTokenLoss | None,
     advance: Callable[[int], None],
+    room: int | None = None,
+    place: torch.device | None = None,
 ) -> Variants:
-    """Read the text once under each edit. The layers below `first_edited` run only once for them all."""
+    """Read the text once under each edit. The layers below `first_edited` run only once for them all.
+
+    On a GPU, a batch takes about `room` bytes at most. The layers' states go to `place` if it has room for them.
+    """
     network, anatomy, rows = model.network, model.anatomy, len(text.sources)
-    (store,) = allocate_stores(network, (rows, len(edits), len(layers), anatomy.width))
-    losses = torch.zeros(rows, len(edits) + 1, dtype=torch.float64, device=network.device)
-    pooling = Pooling(text.windows, network.device)
+    shape = rows, len(edits), len(layers), anatomy.width
+    (store,) = allocate_stores(network.dtype, place or fitting_device(network.device), shape)
+    losses = torch.zeros(rows, len(edits) + 1, dtype=torch.float64, device=HOST)
+    pooling = Pooling(text.windows)
     watchers = [[pooling.into(part) for part in variant.unbind(1)] for variant in store.unbind(1)]
-    for batch in batches(text.windows, network.device, batch_tokens=loss.batch_tokens if loss else None):
-        pooling.batch, sums = batch, []
-        with _reusing_layers_below(anatomy, first_edited):
+
+    def read_variants(batch: Batch) -> int:
+        sums = []
+        with pooling.reading(batch), _reusing_layers_below(anatomy, first_edited):
             for edit, own in zip(edits, watchers, strict=True):
                 with edit(batch), ExitStack() as hooks:
                     for layer, watcher in zip(layers, own, strict=True):
@@ -98,11 +123,31 @@ def run_variants(
                         sums.append(loss.sums(batch))
                     else:
                         read(network, anatomy, batch, layers[-1])
-                advance(len(batch.rows))
-        if loss:
-            first_rows = batch.rows.new_tensor([window.rows[0] for window in batch.windows])
-            losses.index_add_(0, first_rows, torch.stack([*sums, batch.mask.sum(1) - 1], dim=1))
-    return Variants(store, losses[:, :-1].cpu(), losses[:, -1:].cpu())
+            if loss:
+                facts = [(window.rows[0], len(window.token_ids) - 1) for window in batch.windows]
+                first_rows, predictions = torch.tensor(facts, device=HOST).T
+                losses.index_add_(0, first_rows, torch.column_stack([torch.stack(sums, 1).cpu(), predictions]).double())
+        return len(batch.rows)
+
+    tokens, _ = variant_batch(model, text.windows, first_edited, loss, room)
+    for done in map_batches(read_variants, text.windows, network.device, tokens, anatomy.batching):
+        advance(len(edits) * done)
+    return Variants(store, losses[:, :-1], losses[:, -1:])
+
+
+def variant_batch(
+    model: LanguageModel, windows: Sequence[Window], first_edited: int, loss: NextTokenLoss | None, room: int | None
+) -> tuple[int, int]:
+    """The tokens in a batch of `run_variants`, and what each holds beside the forward pass: logits and lower layers."""
+    network, anatomy = model.network, model.anatomy
+    held = (first_edited - 1) * anatomy.width * network.dtype.itemsize
+    if loss and anatomy.vocabulary < sys.maxsize:  # a slot stack may not show it
+        held += logit_bytes(anatomy.vocabulary, network.dtype)
+    if loss and network.device == HOST:
+        tokens = min(CPU_BATCH_TOKENS, max(_MOST_CPU_LOGITS // anatomy.vocabulary, 1))
+    else:
+        tokens = tokens_per_batch(network.device, bytes_per_token(network, anatomy, windows) + held, room)
+    return (loss and loss.batch_tokens) or tokens, held
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,20 @@ from lingprobe.errors import InputError
 from lingprobe.models.anatomy import Anatomy, find_anatomy
 from lingprobe.models.batches import Batch
 from lingprobe.models.byte_tokenizer import ByteTokenizer
-from lingprobe.models.loading import DeviceMap, load_pretrained, load_with_any_head, resolve_device, resolve_dtype
+from lingprobe.models.loading import (
+    DeviceMap,
+    load_pretrained,
+    load_with_any_head,
+    placing_weights,
+    resolve_device,
+    resolve_dtype,
+)
 from lingprobe.models.model_file import import_model_file, is_model_file, load_checkpoint
 from lingprobe.models.next_token_loss import NextTokenLoss, summed_cross_entropy
 from lingprobe.models.slot_stack import SlotStack
 from lingprobe.models.spread import is_spread, require_left_as_it_is, untrained_twin
 from lingprobe.models.working_copy import working_copy
+from lingprobe_kernels.devices import HOST
 
 ModelSource = str | os.PathLike[str] | tuple[Any, Any]
 
@@ -31,14 +39,21 @@ class LanguageModel:
     network: Any
     tokenizer: Any
     anatomy: Anatomy
-    rebuild: Callable[[], tuple[Any, Anatomy]]  # the same architecture, newly initialised
+    rebuild: Callable[[bool], tuple[Any, Anatomy]]  # the same architecture, newly initialised; if True, on the host
     loss: NextTokenLoss | None = None
     trained: bool = True
 
     def with_random_weights(self, seed: int) -> "LanguageModel":
-        with _seeded(seed):
-            network, anatomy = self.rebuild()
-        return LanguageModel(self.name, network, self.tokenizer, anatomy, self.rebuild, trained=False)
+        """On the host, if a GPU has no room for a second model."""
+
+        def built(on_host: bool) -> LanguageModel:
+            with _seeded(seed):
+                network, anatomy = self.rebuild(on_host)
+            return LanguageModel(self.name, network, self.tokenizer, anatomy, self.rebuild, trained=False)
+
+        with suppress(torch.OutOfMemoryError):
+            return built(False)
+        return built(True)
 
 
 def device_for(source: ModelSource, device: str | torch.device | None) -> torch.device:
@@ -83,16 +98,21 @@ def open_model(
     if spread := is_spread(model):
         require_left_as_it_is(model, None, dtype and resolve_dtype(dtype, place))
 
-    def prepared(original: Any, dtype: torch.dtype | None) -> Any:
-        return working_copy(original, None, None) if spread else working_copy(original, place, dtype)
+    def prepared(original: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
+        return working_copy(original, None, None) if spread else working_copy(original, device, dtype)
 
-    whole = prepared(model if with_loss else model.base_model, precision)
-    network = whole.base_model
-    anatomy, dispatched = find_anatomy(network), model if spread else None
+    with placing_weights(place):
+        whole = prepared(model if with_loss else model.base_model, place, resolve_dtype(dtype, place, model.dtype))
+        network = whole.base_model
+        anatomy, dispatched = find_anatomy(network), model if spread else None
 
-    def rebuild() -> tuple[Any, Anatomy]:
-        new = untrained_twin(dispatched).base_model if spread else type(network)(copy.deepcopy(network.config))
-        fresh = prepared(new, network.dtype)
+    def rebuild(on_host: bool) -> tuple[Any, Anatomy]:
+        if spread:
+            new = untrained_twin(dispatched, on_host).base_model
+        else:
+            with HOST:  # where the seed decides the weights
+                new = type(network)(copy.deepcopy(network.config))
+        fresh = prepared(new, HOST if on_host else place, network.dtype)
         return fresh, find_anatomy(fresh)
 
     def losses(batch: Batch) -> Tensor:
@@ -111,17 +131,18 @@ def _open_slot_stack(
     with_loss: bool,
     seed: int,
 ) -> LanguageModel:
-    def build() -> SlotStack:
-        return SlotStack(path, file, place, resolve_dtype(dtype, place) or torch.float32)
+    def build(device: torch.device) -> SlotStack:
+        return SlotStack(path, file, device, resolve_dtype(dtype, device) or torch.float32)
 
-    def rebuild() -> tuple[SlotStack, Anatomy]:
-        fresh = build()
+    def rebuild(on_host: bool) -> tuple[SlotStack, Anatomy]:
+        fresh = build(HOST if on_host else place)
         return fresh, fresh.find_anatomy()
 
     with _seeded(seed):
         file = import_model_file(path)
         place = resolve_device(device or getattr(file, "device", None))
-        stack = build()
+        with placing_weights(place):
+            stack = build(place)
     name = f"{path.name} (random weights)"
     if checkpoint is not None:
         step = load_checkpoint(stack.model, checkpoint)

@@ -8,6 +8,7 @@ import torch
 
 from lingprobe.errors import InputError, require_choice
 from lingprobe.models.steerable import require_steerable
+from lingprobe_kernels.devices import HOST, indexed, widest_float
 
 DeviceMap = str | dict[str, int | str] | None  # as transformers takes it
 _DTYPES = {
@@ -23,25 +24,48 @@ _DTYPES = {
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
+    """Named as its tensors will name it. Apple's GPU is used only when it is asked for."""
     if device is None or device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return indexed("cuda" if torch.cuda.is_available() else "cpu")
     try:
         chosen = torch.device(device)
     except RuntimeError:
-        raise InputError(f"unknown device {device!r}; use cpu, cuda or cuda:N") from None
-    require_choice("device type", chosen.type, ("cpu", "cuda"))
-    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"device {chosen} is not available: torch sees {torch.cuda.device_count()} GPUs")
-    return chosen
+        raise InputError(f"unknown device {device!r}; use cpu, cuda, cuda:N or mps") from None
+    require_choice("device type", chosen.type, ("cpu", "cuda", "mps"))
+    if chosen.type != "cpu" and (chosen.index or 0) >= (count := getattr(torch, chosen.type).device_count()):
+        raise InputError(f"device {chosen} is not available: torch sees {count} GPUs of that kind")
+    return indexed(chosen)
 
 
-def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype | None:
-    """The precision to run in; None stands for the checkpoint's own."""
+def resolve_dtype(
+    dtype: str | torch.dtype | None, device: torch.device, saved: torch.dtype | None = None
+) -> torch.dtype | None:
+    """The precision to run in; None stands for the checkpoint's own, which is `saved` once that is known."""
     if dtype is None or dtype == "auto":
-        return torch.float32 if device.type == "cpu" else None
+        # Not fp16 in place of bf16: models that were trained in bf16 can overflow it.
+        return torch.float32 if device.type == "cpu" or not _computes_in(saved, device) else None
     name = str(dtype).removeprefix("torch.")
     require_choice("dtype", name, _DTYPES)
+    if _DTYPES[name].itemsize > widest_float(device).itemsize:
+        raise InputError(f"{device.type} has no {name}; use fp32, or the CPU")
     return _DTYPES[name]
+
+
+def _computes_in(dtype: torch.dtype | None, device: torch.device) -> bool:
+    if dtype == torch.bfloat16 and device.type == "cuda":
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+    return dtype != torch.float64 or widest_float(device) == dtype
+
+
+@contextmanager
+def placing_weights(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            f"the model does not fit in the memory of {device}; use a 16-bit dtype, a device map or the CPU"
+        ) from error
 
 
 def load_pretrained(name: str, dtype: torch.dtype | None, with_head: bool) -> tuple[Any, Any]:
@@ -78,15 +102,18 @@ def _load(
     from transformers import AutoConfig, AutoTokenizer
 
     try:
-        with _quiet_transformers():
+        with _quiet_transformers(), HOST:  # or it would load onto torch's default device
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
+            if device_map is not None:  # it cannot be converted once it is spread
+                dtype = dtype or resolve_dtype(None, resolve_device(None), config.dtype)
             model, loading = auto_class_for(config).from_pretrained(
                 name,
                 config=config,
                 dtype=dtype or "auto",
                 device_map=device_map,
                 trust_remote_code=False,
+                use_kernels=False,  # they would be fetched from the hub, even for a local folder
                 weights_only=True,
                 output_loading_info=True,
             )

@@ -66,7 +66,7 @@ def running(path: Path, action: str) -> Iterator[None]:
     """A failure in the user's code becomes a message with its last line in that file."""
     try:
         yield
-    except InputError:
+    except (InputError, torch.OutOfMemoryError):
         raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)

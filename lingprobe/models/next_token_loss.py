@@ -8,6 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lingprobe.models.batches import Batch
+from lingprobe_kernels.devices import widest_float
+from lingprobe_kernels.memory import piece_size
+
+_FEWEST_PIECES = 16
 
 
 class NextTokenLoss(NamedTuple):
@@ -18,10 +22,15 @@ class NextTokenLoss(NamedTuple):
     batch_tokens: int | None = None  # 1 for a model that gives a single number for the whole batch
 
 
+def logit_bytes(vocabulary: int, dtype: torch.dtype) -> int:
+    """For each token of a batch: its logits, and its share of what `summed_cross_entropy` makes of them."""
+    return vocabulary * (dtype.itemsize + 1)
+
+
 def summed_cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
-    # A window at a time, so that the log-probabilities are never a second array of the logits' size.
-    dtype = torch.promote_types(logits.dtype, torch.float32)
-    pairs = zip(logits, batch.next_tokens().to(logits.device), strict=True)
-    return torch.stack([functional.cross_entropy(own.to(dtype), truth, reduction="sum") for own, truth in pairs]).to(
-        batch.rows.device, torch.float64
-    )
+    # In pieces, so that the log-probabilities are never a second array of the logits' size.
+    dtype, truth = torch.promote_types(logits.dtype, torch.float32), batch.next_tokens().to(logits.device)
+    step = max(min(piece_size(logits.device) // logits.shape[2], truth.numel() // _FEWEST_PIECES), 1)
+    pieces = zip(logits.flatten(0, 1).split(step), truth.flatten().split(step), strict=True)
+    losses = torch.cat([functional.cross_entropy(own.to(dtype), tokens, reduction="none") for own, tokens in pieces])
+    return losses.view_as(truth).sum(1, dtype=widest_float(losses.device))

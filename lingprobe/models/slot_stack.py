@@ -18,6 +18,7 @@ from lingprobe.models.anatomy import Anatomy
 from lingprobe.models.batches import Batch
 from lingprobe.models.model_file import require_names, running
 from lingprobe.models.next_token_loss import NextTokenLoss, summed_cross_entropy
+from lingprobe_kernels.devices import HOST, widest_float
 
 _TRIAL_LENGTH = 5
 
@@ -36,7 +37,7 @@ class SlotStack(nn.Module):
         super().__init__()
         self.path, self.file, self.device, self.dtype = path, file, device, dtype
         require_names(path, file, "the file", ("DeltaLM", "SEQ_LEN", "amp_ctx", "probe_positions"))
-        with running(path, "DeltaLM()"):
+        with running(path, "DeltaLM()"), HOST:  # where the seed decides the weights
             self.model: Any = file.DeltaLM().to(device).eval()
         require_names(path, self.model, "DeltaLM", ("run", "atts", "ffns", "H"))
         self._slots: list[nn.Module] = [_Slot() for _ in self.model.atts]
@@ -106,7 +107,7 @@ class SlotStack(nn.Module):
     def _own_loss(self, batch: Batch) -> Tensor:
         self(batch.token_ids)
         mean: Any = self._call(0, self._padded(batch.token_ids[:, :-1]), batch.token_ids[:, 1:])
-        return self._length * mean.double()[None]
+        return self._length * mean.to(widest_float(mean.device))[None]
 
     def _call(self, axes: int, *inputs: Tensor) -> Tensor | None:
         """The first of the model's outputs that has so many axes."""

@@ -11,15 +11,21 @@ from lingprobe.models.batches import Batch
 from lingprobe.models.encoding import EncodedText
 from lingprobe.models.identity import model_digest
 from lingprobe.models.interventions import Head, replacing, run_variants, summed_outputs
+from lingprobe.models.transfers import in_parts_or_on_host
 from lingprobe.probing.grids import Fitted
 from lingprobe.probing.scores import Cell, Outcome, Score
 from lingprobe.probing.workbench import Reading, Workbench
+from lingprobe_kernels.devices import HOST
 
 LOSS_TASK = "lm-loss"
 SWEEP = "ablate:each"
 
 
 def ablation_scores(bench: Workbench, intact: Sequence[Fitted]) -> Iterator[Score]:
+    return bench.unless_out_of_memory("The ablation", _scores(bench, intact))
+
+
+def _scores(bench: Workbench, intact: Sequence[Fitted]) -> Iterator[Score]:
     ablations = _Ablations(bench)
     if ablations.intact_loss is not None:
         yield from ablations.intact_loss.scores(LOSS_TASK, "intact")
@@ -32,8 +38,9 @@ def ablation_scores(bench: Workbench, intact: Sequence[Fitted]) -> Iterator[Scor
 class _Ablations:
     def __init__(self, bench: Workbench) -> None:
         self.bench, self.model, self.test = bench, bench.model, bench.material.test_text()
-        self.team = bench.archive.team
-        self.sentences = torch.tensor([source.sentence for source in self.test.sources]) - self.test.sources[0].sentence
+        self.team, self.room = bench.archive.team, bench.archive.room()
+        numbers = torch.tensor([source.sentence for source in self.test.sources], device=HOST)
+        self.sentences = numbers - numbers[0]
         # The next-token head has weights of its own, on which no activation depends.
         self._loss_digest = self.model.loss and bench.archive.is_cached and model_digest(self.model.loss.network)
         self.stand_ins = self._stand_ins()
@@ -57,8 +64,9 @@ class _Ablations:
     def one_by_one(self, intact: Sequence[Fitted]) -> Iterator[Score]:
         """The deepest layer's intact probes read the test text without each head."""
         bench, anatomy, rows = self.bench, self.model.anatomy, len(self.test.sources)
-        most = bench.archive.fitting_at_once(rows * anatomy.width * self.model.network.dtype.itemsize)
-        parts = torch.arange(1, anatomy.heads + 1).split(most)
+        spare = self.room - bench.archive.overhead.interventions
+        most = max(spare // (2 * rows * anatomy.width * self.model.network.dtype.itemsize), 1)
+        parts = torch.arange(1, anatomy.heads + 1, device=HOST).split(most)
         groups = [[Head(layer, head) for head in part.tolist()] for layer in bench.layers[1:] for part in parts]
         with bench.progress("ablating each head", rows * sum(map(len, self.team.share(groups)))) as advance:
             by_group = self.team.map(lambda heads: self._each_of(heads, intact, advance), groups)
@@ -72,16 +80,31 @@ class _Ablations:
         self, heads: list[Head], intact: Sequence[Fitted], advance: Callable[[int], None]
     ) -> dict[str, Outcome]:
         """For each task and the loss. The heads are of one layer."""
-        bench, top = self.bench, self.bench.layers[-1]
+
+        def attempt(part: slice, place: torch.device) -> dict[str, Outcome]:
+            return self._outcomes(heads[part], intact, advance, place)
+
+        parts = list(in_parts_or_on_host(len(heads), len(heads), self.bench.archive.device, attempt))
+        return {task: Outcome.join([part[task] for part in parts]) for task in parts[0]}
+
+    def _outcomes(
+        self, heads: list[Head], intact: Sequence[Fitted], advance: Callable[[int], None], place: torch.device
+    ) -> dict[str, Outcome]:
+        bench, model, top = self.bench, self.model, self.bench.layers[-1]
         cells, edits = [Cell(*head) for head in heads], [partial(self._without, [head]) for head in heads]
-        variants = run_variants(self.model, self.test, edits, heads[0].layer, [top], self.model.loss, advance)
-        outcomes, values = {}, variants.layers[:, :, 0]
+        found = run_variants(model, self.test, edits, heads[0].layer, [top], model.loss, advance, self.room // 2, place)
+        # Rounding depends on a cell's group, which on a CPU must not depend on the memory.
+        step, values = 1 if bench.archive.device == HOST else len(heads), found.layers[:, :, 0]
+        outcomes, backend = {}, bench.settings_for(values).backend
         for fitted in intact:
-            probes = fitted.of_layers([top] * len(heads), values.device)
-            draws = fitted.task.evaluate(probes, values, bench.bootstrap, bench.plan.settings.backend)
-            outcomes[fitted.task.name] = Outcome(cells, draws)
+            probes, parts = fitted.of_layers([top] * step, values.device), []
+            for first in range(0, len(heads), step):
+                draws = fitted.task.evaluate(probes, values[:, first : first + step], bench.bootstrap, backend)
+                parts.append(Outcome(cells[first : first + step], draws))
+            outcomes[fitted.task.name] = Outcome.join(parts)
         if self.intact_loss is not None:
-            outcomes[LOSS_TASK] = self._mean_losses(cells, variants.losses, variants.predictions)
+            pairs = zip(cells, found.losses.split(1, dim=1), strict=True)
+            outcomes[LOSS_TASK] = Outcome.join([self._mean_loss(*pair, found.predictions) for pair in pairs])
         return outcomes
 
     def _stand_ins(self) -> dict[int, Tensor]:
@@ -89,13 +112,13 @@ class _Ablations:
         bench, plan, anatomy = self.bench, self.bench.plan, self.model.anatomy
         layers = sorted({head.layer for head in plan.ablated} | set(bench.layers[1:] if plan.sweep else ()))
         if plan.ablation_mode == "zero":
-            return dict.fromkeys(layers, torch.zeros(anatomy.heads, anatomy.head_width))
-        windows = bench.material.training_text().windows
+            return dict.fromkeys(layers, torch.zeros(anatomy.heads, anatomy.head_width, device=HOST))
+        windows = [window for window in bench.material.text.windows if window.rows[0] < bench.material.training_rows]
 
         def own_sums() -> Tensor:
             own = self.team.share(windows)
             with bench.progress("averaging the heads", sum(len(window.rows) for window in own)) as advance:
-                return summed_outputs(self.model, own, layers, advance)
+                return summed_outputs(self.model, own, layers, advance, self.room)
 
         sums = bench.archive.summed(("head outputs", layers, [window.token_ids for window in windows]), own_sums)
         return dict(zip(layers, sums / sum(len(window.token_ids) for window in windows), strict=True))
@@ -117,12 +140,13 @@ class _Ablations:
         def own_losses() -> Tensor:
             own = EncodedText(list(self.team.share(self.test.windows)), self.test.sources)
             with self.bench.progress(stage, sum(len(window.rows) for window in own.windows)) as advance:
-                found = run_variants(self.model, own, [partial(self._without, heads)], 1, [], self.model.loss, advance)
+                edits = [partial(self._without, heads)]
+                found = run_variants(self.model, own, edits, 1, [], self.model.loss, advance, self.room)
             return torch.stack([found.losses, found.predictions])
 
         key = "loss", self._loss_digest, self._key(heads), self.test.windows
         losses, predictions = self.bench.archive.summed(key, own_losses)
-        return self._mean_losses([Cell()], losses, predictions)
+        return self._mean_loss(Cell(), losses, predictions)
 
-    def _mean_losses(self, cells: list[Cell], losses: Tensor, predictions: Tensor) -> Outcome:
-        return Outcome(cells, {"loss": self.bench.bootstrap.mean(losses, self.sentences, predictions)})
+    def _mean_loss(self, cell: Cell, losses: Tensor, predictions: Tensor) -> Outcome:
+        return Outcome([cell], {"loss": self.bench.bootstrap.mean(losses, self.sentences, predictions)})

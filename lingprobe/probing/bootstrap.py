@@ -9,25 +9,36 @@ import torch
 from torch import Tensor
 
 from lingprobe.solvers.metrics import spearman_influence
+from lingprobe_kernels.devices import HOST
+from lingprobe_kernels.memory import piece_size
 
 ERROR_RATE = 0.05
+_RANKS_AT_ONCE = 2**18  # each takes about 130 bytes
 
 
 class Bootstrap:
     """Rows are described by `sentences`, [rows], which count from 0 within the test text."""
 
     def __init__(self, sentences: int, resamples: int, seed: int) -> None:
-        drawn = torch.randint(sentences, (sentences, resamples), generator=torch.Generator().manual_seed(seed))
-        self._counts = torch.zeros(sentences, 1 + resamples, dtype=torch.float64)
+        # A byte for each count: the chance that a sentence is drawn 256 times is below 1 in 256 factorial.
+        self._counts = torch.zeros(sentences, 1 + resamples, dtype=torch.uint8, device=HOST)
         self._counts[:, 0] = 1
-        self._counts[:, 1:].scatter_add_(0, drawn, self._counts[:, :1].expand_as(drawn).clone())
+        self._step, random = max(piece_size(HOST) // (1 + resamples), 1), torch.Generator().manual_seed(seed)
+        for part in self._counts.split(self._step):
+            drawn = torch.randint(sentences, (len(part), resamples), generator=random, device=HOST)
+            self._counts[:, 1:].scatter_add_(0, drawn, torch.ones_like(drawn, dtype=torch.uint8))
 
     def sums(self, values: Tensor, sentences: Tensor) -> Tensor:
         """The draws of the sum of `values`, [rows, cells]."""
         present, slots = sentences.unique(return_inverse=True)
-        by_sentence = torch.zeros(len(present), values.shape[1], dtype=torch.float64)
-        by_sentence.index_add_(0, slots, values.to(by_sentence))
-        return self._counts[present].T @ by_sentence
+        by_sentence = torch.zeros(len(present), values.shape[1], dtype=torch.float64, device=HOST)
+        step = max(piece_size(HOST) // values.shape[1], 1)
+        for own_slots, own in zip(slots.split(step), values.split(step), strict=True):
+            by_sentence.index_add_(0, own_slots, own.to(by_sentence))
+        total = by_sentence.new_zeros(self._counts.shape[1], values.shape[1])
+        for numbers, own in zip(present.split(self._step), by_sentence.split(self._step), strict=True):
+            total.addmm_(self._counts.index_select(0, numbers).double().T, own)
+        return total
 
     def mean(self, values: Tensor, sentences: Tensor, weights: Tensor | None = None) -> Tensor:
         """The sum of `values` over that of `weights`, [rows, 1 or cells], which default to 1."""
@@ -35,7 +46,7 @@ class Bootstrap:
 
     def balanced_mean(self, values: Tensor, sentences: Tensor, groups: Tensor) -> Tensor:
         """The mean of each group's mean, over the groups that a resample has."""
-        total = torch.zeros(self._counts.shape[1], values.shape[1], dtype=torch.float64)
+        total = torch.zeros(self._counts.shape[1], values.shape[1], dtype=torch.float64, device=HOST)
         present, counted = torch.zeros_like(total[:, :1]), torch.cat([values, _ones(values)], dim=1)
         for rows in groups.argsort(stable=True).split(groups.unique(return_counts=True)[1].tolist()):
             sums = self.sums(counted[rows], sentences[rows])
@@ -51,9 +62,12 @@ class Bootstrap:
 
     def spearman(self, predicted: Tensor, truth: Tensor, sentences: Tensor) -> Tensor:
         """Ranking every resample afresh would take longer than the probes. Each is taken to first order instead."""
-        correlation, influence = spearman_influence(predicted.T, truth.T)
-        shifts = self.sums(influence.T, sentences)
-        return (correlation + (shifts - shifts[:1])).clamp_(-1, 1)
+        draws = []
+        for cells in predicted.T.split(max(_RANKS_AT_ONCE // len(truth), 1)):
+            correlation, influence = spearman_influence(cells, truth.T)
+            shifts = self.sums(influence.T, sentences)
+            draws.append(correlation + (shifts - shifts[:1]))
+        return torch.cat(draws, dim=1).clamp_(-1, 1)
 
     def p_values(self, chance: Tensor, draws: Tensor) -> Tensor:
         """For each cell, against the hypothesis that it does no better than `chance`, corrected for their number.

@@ -12,6 +12,7 @@ from lingprobe.models.capture import Site
 from lingprobe.probing.scores import Cell, Outcome
 from lingprobe.probing.structure import TreeTask
 from lingprobe.probing.tasks import Task
+from lingprobe_kernels.devices import HOST
 
 
 class Grid(NamedTuple):
@@ -63,7 +64,7 @@ class Fitted(NamedTuple):
         for of_heads in (False, True):
             if own := [fit for fit in fits if _is_head(fit.outcome.cells[0]) == of_heads]:
                 cells = [cell for fit in own for cell in fit.outcome.cells]
-                order = torch.tensor(sorted(range(len(cells)), key=cells.__getitem__))
+                order = torch.tensor(sorted(range(len(cells)), key=cells.__getitem__), device=HOST)
                 probes.append(type(own[0].probes).join([fit.probes for fit in own]).select(order))
         return cls(task, probes, outcome)
 
@@ -74,7 +75,7 @@ class Fitted(NamedTuple):
 
     def of_layers(self, layers: Sequence[int], device: torch.device) -> Any:
         """The probes of these whole layers, which may repeat."""
-        places = torch.tensor([self.outcome.cells.index(Cell(layer)) for layer in layers])
+        places = torch.tensor([self.outcome.cells.index(Cell(layer)) for layer in layers], device=HOST)
         return self.probes[0].select(places).to(device)
 
 
