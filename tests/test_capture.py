@@ -12,8 +12,9 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 from lingprobe import InputError
 from lingprobe.corpus.sentence import Sentence, Word
 from lingprobe.models.capture import capture
-from lingprobe.models.encoding import encode, special_tokens
+from lingprobe.models.encoding import encode
 from lingprobe.models.language_model import open_model
+from lingprobe.models.tokenization import special_tokens
 from lingprobe.models.working_copy import FastGelu
 
 FAMILIES = pytest.mark.parametrize("family", [*CAUSAL, *ENCODERS])

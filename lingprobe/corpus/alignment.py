@@ -4,6 +4,7 @@ import codecs
 import string
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from lingprobe.corpus.sentence import Sentence
@@ -32,6 +33,11 @@ def align(sentence: Sentence, offsets: Sequence[tuple[int, int]], pool: str) -> 
             first, last = visible[low], visible[high - 1]
             rows.append(Row(index, last if pool == "last" else first, (first if pool == "first" else last) + 1))
     return rows
+
+
+def sharing_words(whole_words: Sequence[Row]) -> set[int]:
+    """Those that have a token in common with a neighbour. `whole_words` has a row of all its tokens for each word."""
+    return {row.word for pair in pairwise(whole_words) if pair[0].stop > pair[1].start for row in pair}
 
 
 def _token_rows(sentence: Sentence, offsets: Sequence[tuple[int, int]]) -> list[Row]:

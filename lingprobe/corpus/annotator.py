@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from sys import intern
 from typing import Any
 
 from lingprobe.corpus.sentence import ROOT, Sentence, Word
@@ -45,10 +46,10 @@ def _sentence(span: Any, parsed: bool) -> Sentence:
     words = []
     for token in span:
         start = token.idx - span.start_char
-        word = Word(token.text, start, start + len(token), token.pos_ or None)
-        word.xpos, word.feats = token.tag_ or None, str(token.morph) or None
+        word = Word(intern(token.text), start, start + len(token), intern(token.pos_) or None)
+        word.xpos, word.feats = intern(token.tag_) or None, intern(str(token.morph)) or None
         if parsed:
             word.depth = sum(1 for _ in token.ancestors)
-            word.head, word.deprel = (token.head.i - span.start, token.dep_) if word.depth else (ROOT, "root")
+            word.head, word.deprel = (token.head.i - span.start, intern(token.dep_)) if word.depth else (ROOT, "root")
         words.append(word)
     return Sentence(span.text, words)

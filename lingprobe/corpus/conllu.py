@@ -1,7 +1,9 @@
 """A strict CoNLL-U reader whose errors name the file and the line."""
 
 import re
+import sys
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +13,10 @@ from lingprobe.errors import InputError
 
 SAMPLE_CORPUS = Path(__file__).with_name("sample.conllu")
 
-_COLUMNS = 10
+_COLUMNS = ["ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC"]
+_READ = ("ID", "FORM", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "MISC")
+_DECLARED_COLUMNS = re.compile(r"#\s*global\.columns\s*=(.*)")  # CoNLL-U Plus
+_LINE = re.compile(r"(?m)^.*$")  # not splitlines(), which would also cut a form at U+2028 or U+0085
 _ID = re.compile(r"([0-9]{1,9})(?:([-.])([0-9]{1,9}))?")
 _NEW_DOCUMENT = re.compile(r"#\s*newdoc\b")
 
@@ -40,33 +45,50 @@ def read_conllu(path: str | Path) -> list[Sentence]:
         raise InputError(f"{path}:{error}") from None
     if not sentences:
         raise InputError(f"{path} holds no sentences")
+    if all(map(is_withheld, sentences)):
+        raise InputError(f"{path} has no text: every form is _. Merge in the words, as the treebank's README describes")
     return sentences
+
+
+def is_withheld(sentence: Sentence) -> bool:
+    """Treebanks of copyrighted text come with _ for every form."""
+    return all(word.form == "_" for word in sentence.words)
 
 
 def _blocks(text: str) -> Iterator[tuple[list[_Line], int]]:
     """Each sentence's token lines, and the number of its document."""
     lines: list[_Line] = []
-    document = 0
-    # Not splitlines(), which would also cut a form at U+2028 or U+0085.
-    for number, padded in enumerate([*text.split("\n"), ""], start=1):
+    document, columns = 0, _columns(0, _COLUMNS)
+    for number, padded in enumerate(chain((line[0] for line in _LINE.finditer(text)), [""]), start=1):
         line = padded.strip(" \t\ufeff")
         if line.startswith("#"):
             document += bool(_NEW_DOCUMENT.match(line))
+            if declared := _DECLARED_COLUMNS.match(line):
+                columns = _columns(number, declared[1].upper().split())
         elif line:
-            lines.append(_token_line(number, line))
+            lines.append(_token_line(number, line, *columns))
         elif lines:
             yield lines, document
             lines = []
 
 
-def _token_line(number: int, line: str) -> _Line:
+def _columns(number: int, names: list[str]) -> tuple[int, list[int]]:
+    """How many there are, and the place of each that is read; one past the last for those that the file lacks."""
+    if not {"ID", "FORM"} <= set(names) or len(set(names)) < len(names):
+        raise _Malformed(number, "global.columns must name ID and FORM, and no column twice")
+    return len(names), [names.index(name) if name in names else len(names) for name in _READ]
+
+
+def _token_line(number: int, line: str, count: int, places: list[int]) -> _Line:
     fields = [field.strip(" ") for field in line.split("\t")]
-    if len(fields) != _COLUMNS:
-        raise _Malformed(number, f"expected {_COLUMNS} tab-separated CoNLL-U columns, found {len(fields)}")
+    if len(fields) != count:
+        raise _Malformed(number, f"expected {count} tab-separated CoNLL-U columns, found {len(fields)}")
     if not all(fields):
         raise _Malformed(number, f"column {fields.index('') + 1} is empty; CoNLL-U writes _ for no value")
-    space_after = "SpaceAfter=No" not in fields[9].split("|")
-    return _Line(number, fields[0], fields[1], fields[3], fields[4], fields[5], fields[6], fields[7], space_after)
+    fields.append("_")
+    # Interned, because a corpus repeats a few tags and common words very many times.
+    word_id, form, upos, xpos, feats, head, deprel, misc = [sys.intern(fields[place]) for place in places]
+    return _Line(number, word_id, form, upos, xpos, feats, head, deprel, "SpaceAfter=No" not in misc.split("|"))
 
 
 def _sentence(lines: list[_Line], document: int) -> Sentence:

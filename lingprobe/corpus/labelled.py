@@ -6,10 +6,11 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from lingprobe.corpus.classes import loosely
 from lingprobe.corpus.text_files import read_text
 from lingprobe.errors import InputError
 
@@ -17,6 +18,7 @@ _LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "sentiment"
 _TEXT_HEADINGS = ("text", "sentence", "content", "review", "headline", "document", "comment", "tweet")
 _CSV_DELIMITERS = ",;\t"
 _SEPARATOR_LINE = re.compile(r'\A"?sep=.?"?$', re.MULTILINE)  # a hint that Excel reads
+_LONGEST_WORD, _LONGEST_SENTENCE, _FEWEST_SENTENCES = 20, 100, 3
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 _QUOTED_CELLS = re.compile(r'"[^\t]*"(\t"[^\t]*")+')
 
@@ -29,15 +31,15 @@ class LabelledText(NamedTuple):
 class _Record(NamedTuple):
     line: int
     cells: list[str]
+    is_comment: bool = False  # by how its line starts
 
 
 def read_labelled(path: str | Path) -> list[LabelledText]:
     """A *.csv follows CSV's quoting. In any other file, quotes are plain characters, unless every cell has them."""
     content = read_text(path)
     is_csv = Path(path).suffix.lower() == ".csv" or all(map(_QUOTED_CELLS.fullmatch, content.strip().split("\n")))
-    records = _without_empty_columns(
-        list(_meaningful(_csv_records(path, content) if is_csv else _tab_records(content)))
-    )
+    lines = _without_empty_columns(list(_filled(_csv_records(path, content) if is_csv else _tab_records(content))))
+    records = [record for record in lines if not record.is_comment]
     columns = _named_columns(records)
     body = records[1:] if columns else records
     if not body:
@@ -48,8 +50,10 @@ def read_labelled(path: str | Path) -> list[LabelledText]:
     # In label<TAB>text, a later tab belongs to the text, unless every line has one: that is a third column.
     tabs_are_text = not is_csv and width == 2 and any(len(record.cells) == 2 for record in records)
     label_column, text_column = columns or (0, 1)
+    if text_column == 0:
+        body = _with_texts_like_comments(body, lines, label_column)
     texts, spellings = [], dict[str, str]()
-    for line, cells in body:
+    for line, cells, _ in body:
         if tabs_are_text and text_column == 1:
             cells = [cells[0], "\t".join(cells[1:])]
         if len(cells) > width:
@@ -59,13 +63,18 @@ def read_labelled(path: str | Path) -> list[LabelledText]:
         if not (label and text):
             layout = "label,text" if is_csv else "label<TAB>text"
             raise InputError(f"{path}:{line}: expected {layout}, but the {'text' if label else 'label'} is missing")
-        spelling = spellings.setdefault(_loosely(label), label)
+        spelling = spellings.setdefault(loosely(label), label)
         if unicodedata.normalize("NFC", spelling) != unicodedata.normalize("NFC", label):
             raise InputError(f"{path}:{line}: the label {label!r} is written {spelling!r} on an earlier line")
         # Spreadsheets quote a text that holds a tab or quotes, and double those, also between tabs.
         if not is_csv and ('""' in text or "\t" in text) and _QUOTED_CELL.fullmatch(text):
             text = text[1:-1].replace('""', '"')
         texts.append(LabelledText(spelling, text))
+    if _are_tagged_words(texts, body, lines):
+        raise InputError(
+            f"{path} seems to hold sentences with one tagged word on each line, and each word would be read without "
+            "its sentence; convert it to CoNLL-U, or remove the blank lines if the words are texts of their own"
+        )
     if doubt := _doubt(texts, records[0].cells[text_column] if columns else None):
         raise InputError(f"{path} {doubt}")
     return texts
@@ -80,9 +89,27 @@ def _one_column(records: list[_Record], is_csv: bool) -> str:
     return f"{expected} the file has one column{fix}"
 
 
-def _loosely(label: str) -> str:
-    """The same for labels that are surely meant as one class, such as Good and good, or 1 and 1.0."""
-    return re.sub(r"(?<=\w)\.0*$", "", unicodedata.normalize("NFKC", label).casefold())
+def _with_texts_like_comments(body: list[_Record], lines: list[_Record], label_column: int) -> list[_Record]:
+    """Where the text comes first, it may start with "# ". Such a row is told from a comment by its label."""
+    labels = {cell.strip() for record in body for cell in record.cells[label_column : label_column + 1]}
+    comments = (record for record in lines if record.is_comment and len(record.cells) > label_column)
+    return sorted([*body, *(record for record in comments if record.cells[label_column].strip() in labels)])
+
+
+def _are_tagged_words(texts: list[LabelledText], body: list[_Record], lines: list[_Record]) -> bool:
+    """Whether single words come in blocks between blank lines, with several labels in a block."""
+    words = [len(own.text) <= _LONGEST_WORD and " " not in own.text for own in texts]
+    if sum(words) < 0.9 * len(texts):
+        return False
+    after_blanks = {later.line for earlier, later in pairwise(lines) if later.line > earlier.line + 1}
+    after_blanks |= {later.line for earlier, later in pairwise(lines) if earlier.is_comment}
+    blocks: list[set[str]] = [set()]
+    for record, own in zip(body, texts, strict=True):
+        if record.line in after_blanks:
+            blocks.append(set())
+        blocks[-1].add(own.label)
+    mixed = sum(len(labels) > 1 for labels in blocks)
+    return mixed >= max(_FEWEST_SENTENCES, len(blocks) / 10) and len(texts) <= _LONGEST_SENTENCE * len(blocks)
 
 
 def _doubt(texts: list[LabelledText], text_heading: str | None) -> str | None:
@@ -103,7 +130,14 @@ def _heading(cell: str) -> str:
 
 
 def _tab_records(content: str) -> Iterator[_Record]:
-    return (_Record(number, line.split("\t")) for number, line in enumerate(content.split("\n"), start=1))
+    lines = enumerate(content.split("\n"), start=1)
+    return (_Record(number, line.split("\t"), _is_comment(line, "\t")) for number, line in lines)
+
+
+def _is_comment(line: str, delimiter: str) -> bool:
+    """A hashtag with a cell after it is none."""
+    start = line.strip(" \n").rstrip(delimiter + " ")
+    return start.startswith("# ") or (start.startswith("#") and delimiter not in start)
 
 
 def _csv_records(path: str | Path, content: str) -> Iterator[_Record]:
@@ -113,7 +147,8 @@ def _csv_records(path: str | Path, content: str) -> Iterator[_Record]:
     delimiter = next((character for character in first if character in _CSV_DELIMITERS), ",")
     lines = enumerate(io.StringIO(content), start=1)
     for number, line in lines:
-        if line.lstrip(" ").startswith("# "):  # a quote in a comment opens no cell
+        if _is_comment(line, delimiter):  # a quote in a comment opens no cell that runs on
+            yield _Record(number, line.strip().split(delimiter), is_comment=True)
             continue
         rest = (later for _, later in lines)  # for a cell that runs over several lines
         unpadded = line if line.count('"') % 2 else line.rstrip()
@@ -125,19 +160,19 @@ def _csv_records(path: str | Path, content: str) -> Iterator[_Record]:
             raise InputError(f"{path}:{number}: not valid CSV ({error}); {fix}") from None
 
 
-def _meaningful(records: Iterator[_Record]) -> Iterator[_Record]:
-    """Without blank lines, comments, and the empty cells that spreadsheets leave at the end of a row."""
+def _filled(records: Iterator[_Record]) -> Iterator[_Record]:
+    """Without blank lines, and the empty cells that spreadsheets leave at the end of a row."""
     for record in records:
-        cells = record.cells
-        while cells and not cells[-1].strip():
-            cells.pop()
-        if cells and not (cells[0].startswith("# ") or (len(cells) == 1 and cells[0].startswith("#"))):
+        while record.cells and not record.cells[-1].strip():
+            record.cells.pop()
+        if record.cells:
             yield record
 
 
 def _without_empty_columns(records: list[_Record]) -> list[_Record]:
-    used = sorted({column for record in records for column, cell in enumerate(record.cells) if cell.strip()})
-    return [_Record(line, [cells[column] for column in used if column < len(cells)]) for line, cells in records]
+    rows = (record.cells for record in records if not record.is_comment)
+    used = sorted({column for cells in rows for column, cell in enumerate(cells) if cell.strip()})
+    return [own._replace(cells=[own.cells[column] for column in used if column < len(own.cells)]) for own in records]
 
 
 def _named_columns(records: list[_Record]) -> tuple[int, int] | None:

@@ -2,9 +2,10 @@
 
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import compress, pairwise
 from pathlib import Path
 
 from lingprobe.corpus.annotator import Annotator
@@ -16,6 +17,9 @@ from lingprobe.errors import InputError
 _LONGEST_PASSAGE = 100_000
 _WRAPPED_SHARE = 0.2
 _SENTENCE_END = re.compile(r"[.!?]\W*$")
+_TAG = re.compile(r"[A-Z][A-Z0-9$_]*(?:-\S+)?")
+_SLASHED_TAG = re.compile(r"\S+[/_][A-Z][A-Z$]{1,5}")
+_FEWEST_ROWS, _MOST_COLUMNS = 8, 20
 
 
 def read_paragraphs(path: str | Path) -> list[list[str]]:
@@ -30,6 +34,8 @@ def read_paragraphs(path: str | Path) -> list[list[str]]:
         raise InputError(
             f"{path} holds tab-separated columns, not plain text; name it .conllu, or .tsv if it is label<TAB>text"
         )
+    if layout := _annotation(rows, len(paragraphs)):
+        raise InputError(f"{path} holds {layout}, not plain text; convert it to CoNLL-U, or to label<TAB>text as .tsv")
     return [[" ".join(lines)] for lines in paragraphs] if _is_wrapped(paragraphs) else paragraphs
 
 
@@ -47,6 +53,34 @@ def annotate_paragraphs(paragraphs: Sequence[Sequence[str]], annotator: Annotato
         for (document, _), sentences in zip(passages, annotated, strict=True)
         for _, sentence in sentences
     ]
+
+
+def _annotation(rows: list[str], blocks: int) -> str | None:
+    """What the lines are, if they are labelled data that would pass for prose."""
+    cells = [row.split() for row in rows[:1000]]
+    if any(own[0] == "-DOCSTART-" for own in cells) or _have_a_tag_column(cells, blocks):
+        return "a word and its tags in columns on each line, as CoNLL-2003 does"
+    if cells and all(own[0].startswith("__label__") for own in cells):
+        return "fastText's labelled lines"
+    tagged = [bool(_SLASHED_TAG.fullmatch(cell)) for own in cells for cell in own]
+    return "words joined to their tags" if len(tagged) >= _FEWEST_ROWS and sum(tagged) > 0.7 * len(tagged) else None
+
+
+def _have_a_tag_column(cells: list[list[str]], blocks: int) -> bool:
+    if len(cells) < _FEWEST_ROWS:
+        return False
+    ((width, count),) = Counter(map(len, cells)).most_common(1)
+    if not 2 <= width <= _MOST_COLUMNS or count < 0.9 * len(cells):
+        return False
+    columns = list(zip(*(own for own in cells if len(own) == width), strict=True))
+    capitals = [sum(bool(_TAG.fullmatch(cell)) for cell in column) > 0.7 * count for column in columns]
+    # Sentences made from a template have columns too, but a column of "A" and "I" holds no tags.
+    tags = (set(column) - {"A", "I"} for column in compress(columns, capitals))
+    if not all(capitals) and any(tags):
+        return True
+    # Tags in lower case or as numbers show only by being few, beside one word, in sentence-like blocks.
+    is_few = min(len(set(column)) for column in columns) <= count / 4
+    return width == 2 and blocks > 2 and is_few and not any(all(map(_SENTENCE_END.search, own)) for own in columns)
 
 
 def _is_wrapped(paragraphs: list[list[str]]) -> bool:

@@ -1,5 +1,7 @@
 """Annotated text, whatever file it came from."""
 
+import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 ROOT = -1
@@ -24,8 +26,16 @@ class Sentence:
     text: str
     words: list[Word]
     document: int = 0
+    markup: bool = False  # whether a special token that the text spells is that token
 
 
 def whole_text(text: str, label: str | None = None) -> Sentence:
-    """A text that is probed as a whole."""
-    return Sentence(text, [Word(text, 0, len(text), label=label)])
+    """A text that is probed as a whole, and read as its tokenizer reads it."""
+    return Sentence(text, [Word(text, 0, len(text), label=label)], markup=True)
+
+
+def first_copies(texts: Iterable[str]) -> list[int]:
+    """For each text, the index of the first that equals it. Case and spacing, which models may drop, do not count."""
+    firsts: dict[str, int] = {}
+    plain = (" ".join(unicodedata.normalize("NFKC", text).casefold().split()) for text in texts)
+    return [firsts.setdefault(text, index) for index, text in enumerate(plain)]

@@ -60,6 +60,7 @@ def find_anatomy(model: Any) -> Anatomy:
         vocabulary=len(model.get_input_embeddings().weight),
         stages=[[block] for block in blocks],
         tokenwise=tokenwise_modules(model, blocks) if causal else [],
+        start_token=getattr(config, "bos_token_id", None),
     )
 
 

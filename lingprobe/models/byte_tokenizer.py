@@ -25,8 +25,9 @@ class ByteTokenizer:
             ) from error
         self.start_token: int = self._encoding.eot_token
 
-    def encode(self, text: str) -> list[int]:
-        return self._encoding.encode_ordinary(text)
+    def encode(self, text: str, markup: bool = False) -> list[int]:
+        """Only in `markup` is "<|endoftext|>" that token."""
+        return self._encoding.encode(text, allowed_special="all") if markup else self._encoding.encode_ordinary(text)
 
     def decode(self, token_ids: Sequence[int]) -> tuple[str, list[tuple[int, int]]]:
         """The text, and the characters that each token touches."""

@@ -10,10 +10,11 @@ import torch
 from lingprobe.backend import operations_for
 from lingprobe.errors import InputError
 from lingprobe.models.decoder import Decoder
-from lingprobe.models.encoding import require_known_tokens, special_tokens
+from lingprobe.models.encoding import require_known_tokens
 from lingprobe.models.identity import model_digest
 from lingprobe.models.language_model import ModelSource, device_for
 from lingprobe.models.loading import load_pretrained, resolve_dtype
+from lingprobe.models.tokenization import decode, opening_tokens, opens_itself, special_tokens, tokenize
 from lingprobe.team import Team
 
 _PLACEHOLDER = "\ue000"  # a private-use character, which no template holds
@@ -27,28 +28,29 @@ class CausalModel:
     end_tokens: set[int]
 
     def tokenize(self, texts: Sequence[str], markup: bool = False) -> list[list[int]]:
-        """Unless the texts are a template's `markup`, "<|endoftext|>" in them is text like any other."""
+        """Unless the texts are `markup`, "<|endoftext|>" in them is text like any other."""
         for text in texts:
             if not text.isascii() and any("\ud800" <= character <= "\udfff" for character in text):
                 raise InputError(f"{text!r} is not valid UTF-8 text")
-        options = {"add_special_tokens": False, "split_special_tokens": not markup, "verbose": False}
-        encoded = self.tokenizer(list(texts), **options)["input_ids"]
+        encoded: list[list[int]] = tokenize(self.tokenizer, texts, markup)["input_ids"]
         require_known_tokens((max(token_ids, default=0) for token_ids in encoded), self.decoder.vocabulary)
         return encoded
 
     def contexts(self, prompts: Sequence[str], chat: bool) -> list[list[int]]:
-        """What the model reads before it writes: the start token and the prompt, or the prompt as a user's turn."""
+        """What the model reads before it writes: the prompt as its tokenizer reads it, or as a user's turn.
+
+        The start token comes first, unless the prompt opens with a special token.
+        """
         if not chat:
-            return [self.start + token_ids for token_ids in self.tokenize(prompts)]
+            openers, pairs = opening_tokens(self.tokenizer), zip(prompts, self.tokenize(prompts, True), strict=True)
+            return [ids if opens_itself(prompt, ids, openers) else self.start + ids for prompt, ids in pairs]
         if not self.tokenizer.chat_template:
             raise InputError(f"{self.decoder.name} has no chat template; leave chat off")
         return [self._turn(prompt) for prompt in prompts]
 
     def continuation(self, context: list[int], token_ids: list[int]) -> str:
         """Decoded after their context, since some tokenizers drop a text's first space."""
-        before, whole = (
-            self.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (context, context + token_ids)
-        )
+        before, whole = decode(self.tokenizer, context), decode(self.tokenizer, context + token_ids)
         return whole[shared_length(before, whole) :]
 
     def _turn(self, prompt: str) -> list[int]:
@@ -86,4 +88,5 @@ def open_causal_model(
         decoder = Decoder(network, place, precision, operations)
     ends = network.generation_config.eos_token_id
     end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
-    return CausalModel(decoder, tokenizer, special_tokens(tokenizer, causal=True)[0], end_tokens)
+    start, _ = special_tokens(tokenizer, True, getattr(network.config.get_text_config(), "bos_token_id", None))
+    return CausalModel(decoder, tokenizer, start, end_tokens)

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
-from lingprobe.corpus.alignment import Row, align
-from lingprobe.corpus.sentence import Sentence, Word
+from lingprobe.corpus.alignment import Row, align, sharing_words
+from lingprobe.corpus.sentence import Sentence, Word, first_copies
 from lingprobe.errors import InputError
 from lingprobe.models.anatomy import Anatomy
 from lingprobe.models.byte_tokenizer import ByteTokenizer
+from lingprobe.models.tokenization import Tokens, opening_tokens, opens_itself, special_tokens, tokens_with_offsets
 
 _UNSTATED_CONTEXT = 2048
+_TEXTS_AT_ONCE = 256  # the tokenizer's output takes hundreds of bytes a token
 
 
 class Window(NamedTuple):
@@ -32,18 +35,19 @@ class RowSource(NamedTuple):
     position: int  # of the word in its sentence
     sentence: int
     sentence_words: Sequence[Word] = ()
+    first_copy: int | None = None  # the first sentence with the same text, if known
+
+    @property
+    def text_number(self) -> int:
+        """The same for the rows of equal sentences."""
+        return self.sentence if self.first_copy is None else self.first_copy
 
 
-Place = tuple[int, int, Sequence[Word]]  # the last three fields of a RowSource
+Place = tuple[int, int, Sequence[Word], int]  # the last four fields of a RowSource
 
 
-def places_in(sentence: Sentence, number: int) -> list[Place]:
-    return [(position, number, sentence.words) for position in range(len(sentence.words))]
-
-
-class Tokens(NamedTuple):
-    ids: list[int]
-    offsets: Sequence[tuple[int, int]]  # in characters
+def places_in(sentence: Sentence, number: int, first_copy: int) -> list[Place]:
+    return [(position, number, sentence.words, first_copy) for position in range(len(sentence.words))]
 
 
 class Frame(NamedTuple):
@@ -53,6 +57,8 @@ class Frame(NamedTuple):
     suffix: list[int]
     room: int
     causal: bool
+    unknown: int | None = None  # the token for what the vocabulary cannot spell
+    opens_itself: bool = False  # so the text's first window takes no prefix
 
 
 @dataclass
@@ -60,19 +66,20 @@ class EncodedText:
     windows: list[Window] = field(default_factory=list)
     sources: list[RowSource] = field(default_factory=list)
     words_without_tokens: int = 0
+    words_sharing_tokens: int = 0
+    unknown_words: int = 0
+    obscured_rows: list[int] = field(default_factory=list)  # those of words that share a token or are unknown
 
     def add(self, passage: Sentence, places: Sequence[Place], tokens: Tokens, frame: Frame, pool: str) -> None:
         """Append a text that the model reads as one. `places` has an entry for each of its words."""
         rows = align(passage, tokens.offsets, pool)
-        found = {row.word for row in rows}
-        self.words_without_tokens += sum(
-            index not in found and not word.form.isspace() for index, word in enumerate(passage.words)
-        )
+        self._count_words(passage, rows, tokens, frame.unknown)
         for start, members in _cut(rows, len(tokens.ids), frame):
-            shift = len(frame.prefix) - start
+            prefix = [] if frame.opens_itself and not start else frame.prefix
+            shift = len(prefix) - start
             self.windows.append(
                 Window(
-                    frame.prefix + tokens.ids[start : start + frame.room] + frame.suffix,
+                    prefix + tokens.ids[start : start + frame.room] + frame.suffix,
                     [len(self.sources) + member for member in members],
                     [range(span.start + shift, span.stop + shift) for span in members.values()],
                 )
@@ -81,6 +88,18 @@ class EncodedText:
             word = passage.words[row.word]
             word_type = str(tokens.ids[row.start]) if pool == "every" else word.form
             self.sources.append(RowSource(word, word_type, *places[row.word]))
+
+    def _count_words(self, passage: Sentence, rows: list[Row], tokens: Tokens, unknown_token: int | None) -> None:
+        found, visible = {row.word for row in rows}, [not word.form.isspace() for word in passage.words]
+        self.words_without_tokens += sum(seen and index not in found for index, seen in enumerate(visible))
+        whole_words = [row for row in align(passage, tokens.offsets, "mean") if visible[row.word]]
+        sharing, unknown = sharing_words(whole_words), set()
+        if unknown_token in tokens.ids:
+            unknown = {row.word for row in whole_words if unknown_token in tokens.ids[row.start : row.stop]}
+        self.words_sharing_tokens += len(sharing)
+        self.unknown_words += len(unknown)
+        if obscured := sharing | unknown:
+            self.obscured_rows += [number for number, row in enumerate(rows, len(self.sources)) if row.word in obscured]
 
     def part(self, rows: Sequence[int]) -> "EncodedText":
         """These rows, numbered from 0 again, and the windows that hold them."""
@@ -102,46 +121,32 @@ class EncodedText:
 
 
 def encode(sentences: Sequence[Sentence], tokenizer: Any, anatomy: Anatomy, pool: str) -> EncodedText:
-    tokenized, frame = _tokenize([sentence.text for sentence in sentences], tokenizer, anatomy)
-    text = EncodedText()
-    for number, (sentence, tokens) in enumerate(zip(sentences, tokenized, strict=True)):
-        text.add(sentence, places_in(sentence, number), tokens, frame, pool)
+    text, copies = EncodedText(), first_copies(sentence.text for sentence in sentences)
+    tokenized = _tokenize(sentences, tokenizer, anatomy)
+    for number, (sentence, (tokens, frame)) in enumerate(zip(sentences, tokenized, strict=True)):
+        text.add(sentence, places_in(sentence, number, copies[number]), tokens, frame, pool)
     return text
 
 
-def _tokenize(texts: list[str], tokenizer: Any, anatomy: Anatomy) -> tuple[Iterable[Tokens], Frame]:
+def _tokenize(sentences: Sequence[Sentence], tokenizer: Any, anatomy: Anatomy) -> Iterator[tuple[Tokens, Frame]]:
     context = anatomy.positions or _UNSTATED_CONTEXT
     if isinstance(tokenizer, ByteTokenizer):
-        tokens = (Tokens(ids, tokenizer.decode(ids)[1]) for ids in map(tokenizer.encode, texts))
-        return tokens, Frame([tokenizer.start_token], [], context - 1, anatomy.causal)
+        frame = Frame([tokenizer.start_token], [], context - 1, anatomy.causal)
+        for ids in (tokenizer.encode(sentence.text, sentence.markup) for sentence in sentences):
+            yield Tokens(ids, tokenizer.decode(ids)[1]), frame._replace(opens_itself=ids[:1] == frame.prefix)
+        return
     if not tokenizer.is_fast:
         raise InputError(f"{type(tokenizer).__name__} gives no character offsets; use a fast tokenizer")
-    prefix, suffix = special_tokens(tokenizer, anatomy.causal)
+    prefix, suffix = special_tokens(tokenizer, anatomy.causal, anatomy.start_token)
     room = int(min(context, tokenizer.model_max_length)) - len(prefix) - len(suffix)
-    encoded = tokenizer(
-        texts,
-        add_special_tokens=False,
-        split_special_tokens=True,  # "[SEP]" in a sentence is text
-        return_offsets_mapping=True,
-        verbose=False,
-    )
-    return map(Tokens, encoded["input_ids"], encoded["offset_mapping"]), Frame(prefix, suffix, room, anatomy.causal)
-
-
-def special_tokens(tokenizer: Any, causal: bool) -> tuple[list[int], list[int]]:
-    """The tokens that go before and after a text."""
-    example = tokenizer("a", return_special_tokens_mask=True)
-    token_ids, added = example["input_ids"], example["special_tokens_mask"]
-    if 0 not in added:
-        raise InputError("the tokenizer turns text into no tokens; are its vocabulary files missing?")
-    prefix, suffix = token_ids[: added.index(0)], token_ids[len(added) - added[::-1].index(0) :]
-    if not causal:
-        return prefix, suffix
-    # Not bos_token: Qwen has none, and in some chat models it opens a turn.
-    start = prefix[0] if prefix else tokenizer.get_vocab().get("<|endoftext|>", tokenizer.eos_token_id)
-    if start is None:
-        raise InputError("the tokenizer has no start, <|endoftext|> or end token to open a sentence with")
-    return [start], []
+    # An encoder always needs its own first token, which only that token can replace.
+    openers = {n: text for n, text in opening_tokens(tokenizer).items() if anatomy.causal or [n] == prefix}
+    is_boundary = tokenizer.unk_token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id)
+    for markup, run in groupby(sentences, lambda sentence: sentence.markup):
+        frame = Frame(prefix, suffix, room, anatomy.causal, None if markup and is_boundary else tokenizer.unk_token_id)
+        while texts := [sentence.text for sentence in islice(run, _TEXTS_AT_ONCE)]:
+            for text, tokens in zip(texts, tokens_with_offsets(tokenizer, texts, markup), strict=True):
+                yield tokens, frame._replace(opens_itself=markup and opens_itself(text, tokens.ids, openers))
 
 
 def require_known_tokens(token_ids: Iterable[int], known: int) -> None:

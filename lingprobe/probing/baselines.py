@@ -1,15 +1,20 @@
-"""What a task scores with no model at all. Each baseline is a table from one fact about a word to its label."""
+"""What a task scores with no model at all, and the most that the tokenizer lets it score.
 
-from collections.abc import Callable, Hashable, Iterator
+Each baseline is a table from one fact about a word to its label.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from lingprobe.models.encoding import RowSource
+from lingprobe.models.encoding import EncodedText, RowSource
 from lingprobe.probing.bootstrap import Bootstrap
 from lingprobe.probing.scores import Cell, Outcome, Score
 from lingprobe.probing.structure import TreeTask, chain
 from lingprobe.probing.tasks import Task
+from lingprobe_kernels.devices import HOST
 
 # Later positions and greater lengths are too rare to each have an entry.
 _LAST_POSITION = 50
@@ -30,11 +35,54 @@ def baseline_scores(task: Task | TreeTask, bootstrap: Bootstrap) -> Iterator[Sco
         yield from Outcome([Cell()], own).scores(task.name, name)
 
 
+def ceiling_scores(
+    tasks: Sequence[Task | TreeTask], text: EncodedText, training_rows: int, bootstrap: Bootstrap
+) -> Iterator[list[Score]]:
+    """For each task, its best possible score if it tests words that share a token or are unknown; else nothing.
+
+    Rows that are the same tokens of the same input have the same activations, so they get one answer.
+    """
+    obscured = torch.tensor(text.obscured_rows, dtype=torch.long, device=HOST) - training_rows
+    kinds = _kinds(text, training_rows) if (obscured >= 0).any() else None
+    for task in tasks:
+        rows = task.test_rows if isinstance(task, TreeTask) else task.test.rows
+        if kinds is None or not torch.isin(rows, obscured).any():
+            yield []
+            continue
+        if isinstance(task, TreeTask):
+            best = {"uuas": task.ceiling(kinds, bootstrap)}
+        else:
+            best = dict([next(iter(task.measure(_best_answers(task, kinds[rows])[:, None], bootstrap).items()))])
+        yield list(Outcome([Cell()], best).scores(task.name, "ceiling"))
+
+
+def _kinds(text: EncodedText, training_rows: int) -> Tensor:
+    """For each test row, a number that only rows with the same activations share."""
+    inputs: dict[tuple[int, ...], int] = {}
+    places: list[tuple[int, ...]] = [()] * (len(text.sources) - training_rows)
+    for token_ids, rows, spans in (window for window in text.windows if window.rows[0] >= training_rows):
+        number = inputs.setdefault(tuple(token_ids), len(inputs))
+        for row, span in zip(rows, spans, strict=True):
+            places[row - training_rows] += (number, span.start, span.stop)
+    numbers: dict[tuple[int, ...], int] = {}
+    return torch.tensor([numbers.setdefault(own, len(numbers)) for own in places], device=HOST)
+
+
+def _best_answers(task: Task, kinds: Tensor) -> Tensor:
+    """The commonest class, or the mean value, of the test rows of each row's kind."""
+    truth = task.test.targets
+    if not task.classes:
+        return (kinds.bincount(truth[:, 0]) / kinds.bincount())[kinds, None]
+    counts = Counter(zip(kinds.tolist(), truth.tolist(), strict=True))
+    commonest = dict(sorted(counts, key=counts.__getitem__))
+    return truth.new_tensor([commonest[kind] for kind in kinds.tolist()])
+
+
 def _predict(task: Task, key: Key) -> Tensor:
     """The commonest class, or the mean value, of the training rows with the same key; of all, for a new key."""
     slots: dict[Hashable, int] = {}
-    train = torch.tensor([slots.setdefault(key(source), len(slots)) for source in task.train.sources])
-    test = torch.tensor([slots.get(key(source), len(slots)) for source in task.test.sources])
+    train = torch.tensor([slots.setdefault(key(source), len(slots)) for source in task.train.sources], device=HOST)
+    test = torch.tensor([slots.get(key(source), len(slots)) for source in task.test.sources], device=HOST)
     targets = task.train.targets
     if classes := len(task.classes):
         counts = (train * classes + targets).bincount(minlength=(len(slots) + 1) * classes)

@@ -13,7 +13,9 @@ from lingprobe.probing.scores import Outcome, Score
 from lingprobe.probing.structure import TreeTask
 from lingprobe.probing.tasks import Examples, Task
 from lingprobe.probing.workbench import Reading, Workbench
+from lingprobe_kernels.devices import HOST
 from lingprobe_kernels.matmul import full_precision, linear
+from lingprobe_kernels.memory import piece_size
 
 # Identity is such a task already, and a whole text has no type that recurs.
 _WITHOUT_CONTROL_TASK = ("identity", "label")
@@ -43,7 +45,7 @@ def _selectivity_scores(fitted: Fitted, control: Outcome) -> Iterator[Score]:
 def control_task(task: Task, random: torch.Generator) -> Task:
     """Each word type gets one label, drawn from those of the training rows."""
     types = dict.fromkeys(source.type for source in task.train.sources + task.test.sources)
-    drawn = torch.randint(len(task.train.rows), (len(types),), generator=random)
+    drawn = torch.randint(len(task.train.rows), (len(types),), generator=random, device=HOST)
     model_rows = dict(zip(types, drawn.tolist(), strict=True))
 
     def relabelled(examples: Examples) -> Examples:
@@ -58,11 +60,14 @@ def _projected_outcome(bench: Workbench, task: Task | TreeTask, grid: Grid, real
         return None
     anatomy, (values, cells) = bench.model.anatomy, grid
     dtype = torch.promote_types(values.dtype, torch.float32)
-    drawn = torch.randn(len(bench.layers), anatomy.width, anatomy.head_width, generator=bench.random())
+    drawn = torch.randn(len(bench.layers), anatomy.width, anatomy.head_width, generator=bench.random(), device=HOST)
     directions = torch.linalg.qr(drawn[[bench.layers.index(cell.layer or 0) for cell in cells]]).Q
+    projected = values.new_empty(len(values), len(cells), directions.shape[2], dtype=dtype)
+    step = max(piece_size(values.device) // anatomy.width, 1)  # so that no whole layer is copied
     with full_precision(values.device):
-        pairs = zip(values.unbind(1), directions.to(values.device, dtype), strict=True)
-        projected = torch.stack([linear(layer.to(dtype).contiguous(), own.T) for layer, own in pairs], dim=1)
+        for cell, own in enumerate(directions.to(values.device, dtype)):
+            for part, result in zip(values[:, cell].split(step), projected[:, cell].split(step), strict=True):
+                result.copy_(linear(part.to(dtype).contiguous(), own.T))
     return bench.probe(task, Grid(projected, cells)).outcome
 
 

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from lingprobe import defaults
 from lingprobe.corpus.annotator import Annotator
-from lingprobe.corpus.conllu import SAMPLE_CORPUS
+from lingprobe.corpus.classes import require_classes, require_like_classes
+from lingprobe.corpus.conllu import SAMPLE_CORPUS, is_withheld
 from lingprobe.corpus.formats import is_labelled, is_raw_text, open_sentences
+from lingprobe.corpus.sentence import first_copies
 from lingprobe.errors import InputError
 from lingprobe.models.encoding import EncodedText, RowSource, encode
 from lingprobe.models.language_model import LanguageModel
@@ -55,6 +57,11 @@ class Files:
             raise InputError(f"{path} holds labelled texts, which serve only the label task")
         annotator = cache(partial(Annotator, spacy_model))
         self._readers = [open_sentences(path, labelled, annotator) for path in paths]
+        if labelled:
+            train, *tests = ([(own.words[0].label or "", own.text) for own in read()] for read in self._readers)
+            require_classes(paths[0], train)
+            for path, own in zip(paths[1:], tests, strict=True):
+                require_like_classes(path, [label for label, _ in own], [label for label, _ in train])
         self._data, self._labelled = data, labelled
         self._name = "the built-in sample (model-labelled)" if data is None else Path(data).name
         if not labelled and any(map(is_raw_text, paths)):
@@ -63,12 +70,15 @@ class Files:
     def material(self, model: LanguageModel, pool: str, seed: int) -> Material:
         if self._labelled and pool == "every":
             raise InputError("the label task has one row for each text: pool it by mean, last or first")
-        parts = [read() for read in self._readers]
-        if len(parts) == 1 and len(parts[0]) < 2:
-            raise InputError(f"{self._data} has one sentence, too few to split; give more, or a test file")
+        files = [read() for read in self._readers]
+        parts = [[own for own in part if own.markup or not is_withheld(own)] for part in files]
+        withheld = sum(map(len, files)) - sum(map(len, parts))
+        notes = [f"Sentences left out because every form is _: {withheld:,}"] if withheld else []
+        if len(parts) == 1 and not any(first_copies(sentence.text for sentence in parts[0])):
+            raise InputError(f"{self._data} has one sentence, too few to split; give more that differ, or a test file")
         train, test = parts if len(parts) > 1 else split(parts[0], seed)
         text = encode(train + test, model.tokenizer, model.anatomy, pool)
-        return Material(self._name, text, sum(source.sentence < len(train) for source in text.sources), pool, [])
+        return Material(self._name, text, sum(source.sentence < len(train) for source in text.sources), pool, notes)
 
 
 class Sequences:
@@ -85,8 +95,8 @@ class Sequences:
 
     def material(self, model: LanguageModel, pool: str, seed: int) -> Material:
         text, row_counts, repeated = read_shards(model.network, model.tokenizer, self._count, self._annotator, pool)
-        warning = f"{repeated} sequences repeat earlier ones, so test rows may have been trained on; lower --seqs"
-        return Material(self._name, text, training_rows_of(row_counts), pool, [warning] if repeated else [])
+        notes = [f"{repeated} sequences repeat earlier ones, and were left out"] if repeated else []
+        return Material(self._name, text, training_rows_of(row_counts), pool, notes)
 
 
 def _labelled_by(spacy_model: str | os.PathLike[str]) -> str:

@@ -16,6 +16,7 @@ from lingprobe.solvers.metrics import spearman
 from lingprobe.solvers.per_cell import CellRecord
 from lingprobe.solvers.settings import Settings
 from lingprobe.solvers.structural import DEPTH, DISTANCE, fit_maps, hold_out_trees, project, squared_distances
+from lingprobe_kernels.devices import HOST
 from lingprobe_kernels.memory import piece_size
 
 _SPEARMAN_LENGTHS = range(5, 51)
@@ -46,24 +47,29 @@ class TreeProbes(CellRecord):
 
 def chain(rows: Tensor) -> tuple[Tensor, Tensor]:
     """The tree in which each word hangs from the one before."""
-    places = torch.arange(rows.shape[1]).float().expand(1, len(rows), -1)
+    places = torch.arange(rows.shape[1], device=rows.device).float().expand(1, len(rows), -1)
     return (places[..., None] - places[..., None, :]).abs(), places
 
 
 @dataclass(frozen=True)
 class TreeTask:
     kept: list[Parses]
-    held: list[Parses]  # training sentences that tell the fit when to stop
+    stopping: list[Parses]  # training sentences that tell the fit when to stop
+    held: list[Parses]  # training sentences that have no part in the fit, and score it
     test: list[Parses]
     name: str = "structure"
 
     @property
     def sizes(self) -> tuple[int, int]:
-        return _words(self.kept + self.held), _words(self.test)
+        return _words(self.kept + self.stopping + self.held), _words(self.test)
+
+    @property
+    def test_rows(self) -> Tensor:
+        return torch.cat([parses.trees.rows.flatten() for parses in self.test])
 
     def fit(self, values: Tensor, settings: Settings) -> TreeProbes:
-        kept, held = ([parses.trees.to(values.device) for parses in part] for part in (self.kept, self.held))
-        distance, depth = fit_maps(values, kept, held, (DISTANCE, DEPTH), settings)
+        kept, stopping = ([parses.trees.to(values.device) for parses in part] for part in (self.kept, self.stopping))
+        distance, depth = fit_maps(values, kept, stopping, (DISTANCE, DEPTH), settings)
         converged = distance.converged & depth.converged
         probes = TreeProbes(distance.weights, depth.weights, converged, converged.double())
         probes.validation.copy_(self.held_out_uuas(partial(probes.geometry, values), values.shape[1]))
@@ -78,7 +84,8 @@ class TreeTask:
     def measure(self, geometry: Geometry, bootstrap: Bootstrap, cells: int = 1) -> dict[str, Tensor]:
         """The draws of each metric, the main one first."""
         parts = [_sentence_scores(parses, *geometry(parses.trees.rows)) for parses in _pieces(self.test, cells)]
-        found, edges, rooted, distance_order, depth_order = (torch.cat(column) for column in zip(*parts, strict=True))
+        columns = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
+        found, edges, rooted, distance_order, depth_order = columns
         sentences = torch.cat([parses.sentences for parses in self.test])
         has_root = torch.cat([(parses.scored & (parses.trees.depths == 0)).any(1) for parses in self.test])
         lengths = torch.cat([torch.full_like(parses.sentences, parses.scored.shape[1]) for parses in self.test])
@@ -91,22 +98,35 @@ class TreeTask:
         }
 
     def held_out_uuas(self, geometry: Geometry, cells: int = 1) -> Tensor:
+        if not self.held:
+            return torch.full((cells,), torch.nan, dtype=torch.float64, device=HOST)
         parts = [_edges(parses, geometry(parses.trees.rows)[0]) for parses in _pieces(self.held, cells)]
-        found, edges = (torch.cat(column).sum(0).double() for column in zip(*parts, strict=True))
+        found, edges = (torch.cat(column).sum(0).cpu().double() for column in zip(*parts, strict=True))
         return found / edges
 
     def chance(self, bootstrap: Bootstrap) -> Tensor:
         return self.measure(chain, bootstrap)["uuas"]
 
+    def ceiling(self, kinds: Tensor, bootstrap: Bootstrap) -> Tensor:
+        """The draws of the best UUAS, if rows with one number in `kinds` are one point and ties fall right."""
+        parts = []
+        for parses in _pieces(self.test, 1):
+            own = kinds[parses.trees.rows]
+            distances = 2.0 * (own[:, :, None] != own[:, None]) + (parses.trees.distances != 1)
+            parts.append(_edges(parses, distances[None]))
+        found, edges = (torch.cat(column) for column in zip(*parts, strict=True))
+        return bootstrap.mean(found, torch.cat([parses.sentences for parses in self.test]), edges)
+
 
 def build_tree_task(train: Sequence[RowSource], test: Sequence[RowSource], seed: int) -> TreeTask:
     trained, tested = gather_parses(train), gather_parses(test)
-    require_enough_rows(_words(trained), _words(tested), sum(len(parses.sentences) for parses in trained))
-    kept, held = (
+    texts = [parses.sentences for parses in trained]
+    require_enough_rows(_words(trained), _words(tested), len({number for own in texts for number in own.tolist()}))
+    kept, stopping, held = (
         [parses.take(chosen) for parses, chosen in zip(trained, part, strict=True) if len(chosen)]
-        for part in hold_out_trees([parses.trees for parses in trained], seed)
+        for part in hold_out_trees(texts, seed)
     )
-    return TreeTask(kept, held, tested)
+    return TreeTask(kept, stopping, held, tested)
 
 
 class ExampleTree(NamedTuple):
@@ -119,10 +139,10 @@ class ExampleTree(NamedTuple):
 
 def example_trees(task: TreeTask, probes: TreeProbes, values: Tensor, test: list[RowSource]) -> list[list[ExampleTree]]:
     """For each cell, the same few sentences. They are chosen by length alone, so they do not flatter a probe."""
-    lengths = torch.tensor([parses.scored.shape[1] for parses in task.test])
+    lengths = torch.tensor([parses.scored.shape[1] for parses in task.test], device=HOST)
     nearest = dict.fromkeys(int((lengths - wanted).abs().argmin()) for wanted in _EXAMPLE_LENGTHS)
     examples: list[list[ExampleTree]] = [[] for _ in range(values.shape[1])]
-    for parses in (task.test[group].take(torch.tensor([0])) for group in nearest):
+    for parses in (task.test[group].take(lengths.new_zeros(1)) for group in nearest):
         words = [test[row].word.form for row in parses.trees.rows[0].tolist()]
         gold, parents = _gold_and_predicted(parses, probes.geometry(values, parses.trees.rows)[0])
         gold_edges = [(low, high) for low, high in gold[0].triu().nonzero().tolist()]
@@ -140,7 +160,7 @@ def _pieces(forest: list[Parses], cells: int) -> Iterator[Parses]:
     for parses in forest:
         count, length = parses.scored.shape
         step = max(piece_size(parses.scored.device) // (cells * length * length), 1)
-        yield from map(parses.take, torch.arange(count).split(step))
+        yield from map(parses.take, torch.arange(count, device=HOST).split(step))
 
 
 def _gold_and_predicted(parses: Parses, distances: Tensor) -> tuple[Tensor, Tensor]:
@@ -154,7 +174,7 @@ def _edges(parses: Parses, distances: Tensor) -> tuple[Tensor, Tensor]:
     """How many gold edges each cell's spanning tree has, [sentences, cells], and how many there are, [sentences, 1]."""
     gold, parents = _gold_and_predicted(parses, distances)
     found = gold[None].take_along_dim(parents[..., None], dim=3).sum((2, 3))
-    return found.T.cpu(), gold.sum((1, 2))[:, None].cpu() // 2
+    return found.T, gold.sum((1, 2))[:, None] // 2
 
 
 def _sentence_scores(parses: Parses, distances: Tensor, depths: Tensor) -> tuple[Tensor, ...]:
@@ -163,4 +183,4 @@ def _sentence_scores(parses: Parses, distances: Tensor, depths: Tensor) -> tuple
     roots = depths.masked_fill(~scored, torch.inf).argmin(2, keepdim=True)
     rooted = trees.depths[None].take_along_dim(roots, dim=2)[..., 0] == 0
     scores = rooted, spearman(distances, trees.distances).mean(2), spearman(depths, trees.depths)
-    return *_edges(parses, distances), *(score.T.cpu() for score in scores)
+    return *_edges(parses, distances), *(score.T for score in scores)

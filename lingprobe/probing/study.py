@@ -9,7 +9,7 @@ from lingprobe.errors import InputError
 from lingprobe.models.identity import digest
 from lingprobe.models.language_model import LanguageModel
 from lingprobe.probing.ablation import ablation_scores
-from lingprobe.probing.baselines import baseline_scores
+from lingprobe.probing.baselines import baseline_scores, ceiling_scores
 from lingprobe.probing.bootstrap import Bootstrap
 from lingprobe.probing.controls import ON_INTACT_ACTIVATIONS, random_weights_scores
 from lingprobe.probing.grids import Fit, Fitted, Grid, in_order
@@ -50,8 +50,9 @@ def run_study(model: LanguageModel, material: Material, plan: Plan, resources: R
     by_task = bench.survey(Reading("the text", model, bench.layers), partial(_examine, bench))
     intact = [Fitted.of(task, [part.fit for part in parts]) for task, parts in zip(tasks, by_task, strict=True)]
     scores: list[Score] = []
-    for task, _, outcome in intact:
-        scores += baseline_scores(task, bootstrap)
+    ceilings = ceiling_scores(tasks, material.text, material.training_rows, bootstrap)
+    for (task, _, outcome), ceiling in zip(intact, ceilings, strict=True):
+        scores += [*baseline_scores(task, bootstrap), *ceiling]
         scores += outcome.scores(task.name, "probe", test=partial(bootstrap.p_values, task.chance(bootstrap)))
     for name, control in ON_INTACT_ACTIVATIONS.items():
         for fitted, parts in zip(intact, by_task, strict=True):
@@ -63,7 +64,7 @@ def run_study(model: LanguageModel, material: Material, plan: Plan, resources: R
         scores += ablation_scores(bench, intact)
     if "random-weights" in plan.controls:
         scores += random_weights_scores(bench, intact)
-    rows, notes = {task.name: task.sizes for task in tasks}, material.notes + _notes(bench)
+    rows, notes = {task.name: task.sizes for task in tasks}, material.notes + _notes(bench) + _text_notes(bench, scores)
     probes = Probes.of(model, material.pool, int(plan.settings.seed), intact)
     trees = dict(sorted(item for parts in by_task for part in parts for item in part.trees.items()))
     return Findings(scores, rows, skipped, material.text.words_without_tokens, notes, probes, trees)
@@ -137,4 +138,23 @@ def _notes(bench: Workbench) -> list[str]:
         notes.append("No checkpoint was given: the weights are random, and the scores say nothing of a trained model")
     if (bench.plan.ablated or bench.plan.sweep) and bench.model.loss is None:
         notes.append("The model gives no next-token loss, so no change in it is reported")
+    return notes
+
+
+def _text_notes(bench: Workbench, scores: list[Score]) -> list[str]:
+    text, train, test = bench.material.text, bench.material.train, bench.material.test
+    labelled, notes = bench.plan.tasks == ["label"], []
+    texts, words = ("texts", "Texts") if labelled else ("sentences", "Words")
+    tested = {source.sentence: source.text_number for source in test}
+    if repeats := sum(number <= train[-1].sentence for number in tested.values()):
+        notes.append(f"{repeats:,} of {len(tested):,} test {texts} also occur in training, which can raise the scores")
+    if text.words_sharing_tokens:
+        notes.append(f"Words that share a token with a neighbour: {text.words_sharing_tokens:,}")
+    if text.unknown_words:
+        notes.append(f"{words} that the model sees, wholly or in part, as its unknown token: {text.unknown_words:,}")
+    if ceilings := [f"{own.task} {own.value:.3f}" for own in scores if own.condition == "ceiling"]:
+        notes.append(f"The ceiling is the best score that those {words.lower()} leave possible: {', '.join(ceilings)}")
+    for task in bench.tasks:
+        if isinstance(task, Task) and task.classes and (unseen := int((task.test.targets < 0).sum())):
+            notes.append(f"{task.name}: test rows that count as missed because training lacks their class: {unseen:,}")
     return notes

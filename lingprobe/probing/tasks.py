@@ -6,14 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lingprobe.corpus.classes import listed
 from lingprobe.models.encoding import RowSource
 from lingprobe.probing.bootstrap import Bootstrap
 from lingprobe.probing.labels import TaskOptions, labeller
+from lingprobe.probing.splits import text_numbers
 from lingprobe.solvers.features import Features
 from lingprobe.solvers.grid import ProbeGrid
 from lingprobe.solvers.ridge import fit_ridge
 from lingprobe.solvers.settings import Settings
 from lingprobe.solvers.softmax import fit_softmax
+from lingprobe_kernels.devices import HOST
 
 _FEWEST_TRAINING_ROWS = 10
 
@@ -27,7 +30,7 @@ class Examples:
     """Rows and sentences count from the start of their own text, the training or the test one."""
 
     rows: Tensor
-    sentences: Tensor
+    sentences: Tensor  # copies of a sentence share its number
     targets: Tensor  # [rows] class numbers, negative for classes unseen in training; or [rows, 1] values
     sources: list[RowSource]
 
@@ -62,9 +65,11 @@ class Task:
         self, probes: ProbeGrid, values: Tensor, bootstrap: Bootstrap, backend: str = "auto"
     ) -> dict[str, Tensor]:
         """`values` holds the test text's activations."""
-        features = self.test.features(values)
-        predicted = (probes.top_classes if self.classes else probes.outputs)(features, backend)
-        return self.measure(predicted.cpu(), bootstrap)
+        return self.measure(self.predict(probes, values, backend).cpu(), bootstrap)
+
+    def predict(self, probes: ProbeGrid, values: Tensor, backend: str = "auto") -> Tensor:
+        """What `measure` takes, on the device. `values` holds the test text's activations."""
+        return (probes.top_classes if self.classes else probes.outputs)(self.test.features(values), backend)
 
     def measure(self, predicted: Tensor, bootstrap: Bootstrap) -> dict[str, Tensor]:
         """The draws of each metric, the main one first, for predictions [rows, cells] or [rows, cells, 1]."""
@@ -94,22 +99,23 @@ def build_task(name: str, train: Sequence[RowSource], test: Sequence[RowSource],
         {row: label for row, source in enumerate(part) if (label := label_of(source)) is not None}
         for part in (train, test)
     )
-    require_enough_rows(len(train_labels), len(test_labels), len({train[row].sentence for row in train_labels}))
+    require_enough_rows(len(train_labels), len(test_labels), len({train[row].text_number for row in train_labels}))
     seen = sorted(set(train_labels.values()))
     if len(seen) < 2:
         raise UnfitTask(f"its training rows have only one class or value, {seen[0]!r}")
     classes = [label for label in seen if isinstance(label, str)]
     unseen = sorted(set(test_labels.values()) - set(seen))
+    if classes and len(unseen) == len(set(test_labels.values())):
+        raise UnfitTask(f"no test label occurs in training, which has {listed(classes)}; the test has {listed(unseen)}")
     numbers = {label: number for number, label in enumerate(unseen + seen, start=-len(unseen))}
 
     def examples(part: Sequence[RowSource], labels: dict[int, str | float]) -> Examples:
         if classes:
-            targets = torch.tensor([numbers[label] for label in labels.values()])
+            targets = torch.tensor([numbers[label] for label in labels.values()], device=HOST)
         else:
-            targets = torch.tensor(list(labels.values()), dtype=torch.float64)[:, None]
-        sources = [part[row] for row in labels]
-        sentences = torch.tensor([source.sentence for source in sources]) - part[0].sentence
-        return Examples(torch.tensor(list(labels)), sentences, targets, sources)
+            targets = torch.tensor(list(labels.values()), dtype=torch.float64, device=HOST)[:, None]
+        rows = torch.tensor(list(labels), device=HOST)
+        return Examples(rows, text_numbers(part)[rows], targets, [part[row] for row in labels])
 
     return Task(name, classes, examples(train, train_labels), examples(test, test_labels))
 
@@ -118,4 +124,4 @@ def require_enough_rows(train: int, test: int, training_sentences: int) -> None:
     if train < _FEWEST_TRAINING_ROWS or not test:
         raise UnfitTask(f"too few labelled rows: {train} to train on and {test} to test on")
     if training_sentences < 2:
-        raise UnfitTask("all its training rows come from one sentence")
+        raise UnfitTask("all its training rows come from one sentence, or from copies of it")

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from lingprobe.corpus.sentence import ROOT, Word
 from lingprobe.models.encoding import RowSource
+from lingprobe.probing.splits import text_numbers
 from lingprobe.solvers.structural import Trees
+from lingprobe_kernels.devices import HOST
 
 _UNSCORED_TAGS = ("PUNCT", "SPACE")
 # The work grows with the square of the length, and anything longer is hardly a sentence.
@@ -21,7 +23,7 @@ class Parses(NamedTuple):
     """Sentences with the same number of words."""
 
     trees: Trees
-    sentences: Tensor  # their numbers, from 0 within their own text
+    sentences: Tensor  # their numbers, from 0 within their own text; copies share one
     scored: Tensor  # [sentences, words]: false for punctuation
 
     def take(self, chosen: Tensor) -> "Parses":
@@ -40,27 +42,28 @@ def gather_parses(sources: Sequence[RowSource]) -> list[Parses]:
     for rows in word_rows(sources):
         if 1 < len(rows) <= _LONGEST and all(sources[row].word.depth is not None for row in rows.values()):
             by_length[len(rows)].append(list(rows.values()))
-    return [_parses(sources, by_length[length]) for length in sorted(by_length)]
+    numbers = text_numbers(sources)
+    return [_parses(sources, numbers, by_length[length]) for length in sorted(by_length)]
 
 
-def _parses(sources: Sequence[RowSource], rows: list[list[int]]) -> Parses:
+def _parses(sources: Sequence[RowSource], numbers: Tensor, rows: list[list[int]]) -> Parses:
     members = [[sources[row] for row in own] for own in rows]
-    positions = torch.tensor([[source.position for source in own] for own in members])
+    positions = torch.tensor([[source.position for source in own] for own in members], device=HOST)
     above = _ancestry([own[0].sentence_words for own in members], positions)
     depths = above.sum(2) - 1
     # The path between two words is what their ways to the root do not share.
     distances = depths[:, :, None] + depths[:, None] + 2 - 2 * above @ above.mT
-    sentences = torch.tensor([own[0].sentence for own in members]) - sources[0].sentence
-    scored = torch.tensor([[source.word.upos not in _UNSCORED_TAGS for source in own] for own in members])
-    return Parses(Trees(torch.tensor(rows), distances, depths), sentences, scored)
+    scored = torch.tensor([[source.word.upos not in _UNSCORED_TAGS for source in own] for own in members], device=HOST)
+    trees = Trees(torch.tensor(rows, device=HOST), distances, depths)
+    return Parses(trees, numbers[trees.rows[:, 0]], scored)
 
 
 def _ancestry(sentences: list[Sequence[Word]], positions: Tensor) -> Tensor:
     """[sentences, positions, words]: 1 for a word itself and for each of its ancestors."""
     longest = max(map(len, sentences))
     heads = [[longest if word.head in (ROOT, None) else word.head for word in words] for words in sentences]
-    parents = torch.tensor([own + [longest] * (longest + 1 - len(own)) for own in heads])
-    above = torch.zeros(*positions.shape, longest + 1)
+    parents = torch.tensor([own + [longest] * (longest + 1 - len(own)) for own in heads], device=HOST)
+    above = torch.zeros(*positions.shape, longest + 1, device=HOST)
     while (positions < longest).any():
         above.scatter_(2, positions[..., None], 1.0)
         positions = parents.gather(1, positions)

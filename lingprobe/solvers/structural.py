@@ -16,6 +16,7 @@ from lingprobe.solvers.holdout import VALIDATION_SHARE
 from lingprobe.solvers.per_cell import CellRecord
 from lingprobe.solvers.settings import Settings
 from lingprobe.solvers.whitening import whiten
+from lingprobe_kernels.devices import HOST
 from lingprobe_kernels.matmul import batched_product, full_precision
 from lingprobe_kernels.memory import allocate
 
@@ -87,13 +88,17 @@ DEPTH = Objective(
 )
 
 
-def hold_out_trees(forest: Sequence[Trees], seed: int) -> tuple[list[Tensor], list[Tensor]]:
-    """For each member, which sentences to fit and which to stop by. A large corpus can spare a smaller share."""
-    sizes = [len(trees.rows) for trees in forest]
-    count = max(min(round(VALIDATION_SHARE * sum(sizes)), _MOST_HELD_SENTENCES), 1)
-    places = torch.randperm(sum(sizes), generator=torch.Generator().manual_seed(seed)).split(sizes)
-    shuffled = [own.sort() for own in places]
-    return [order[own >= count] for own, order in shuffled], [order[own < count] for own, order in shuffled]
+def hold_out_trees(texts: Sequence[Tensor], seed: int) -> list[list[Tensor]]:
+    """Which sentences to fit, which to stop by, and which to score the result on: of each, those of every member.
+
+    `texts` gives each member's sentences a number that copies share. A large corpus can spare a smaller share.
+    """
+    distinct, numbers = torch.cat(list(texts)).unique(return_inverse=True)
+    held = min(max(min(round(VALIDATION_SHARE * len(distinct)), _MOST_HELD_SENTENCES), 2), len(distinct) - 1)
+    places = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(seed), device=HOST)[numbers]
+    shuffled = [own.sort(stable=True) for own in places.split([len(own) for own in texts])]
+    bounds = (held, len(distinct)), (held // 2, held), (0, held // 2)
+    return [[order[(low <= own) & (own < high)] for own, order in shuffled] for low, high in bounds]
 
 
 def fit_maps(
@@ -133,7 +138,7 @@ def _descend(objective: Objective, kept: list[Stack], held: list[Stack], setting
     """Each epoch's averaged weights are scored. A cell's rate falls when they stop improving, and at last it stops."""
     cells, _, width = kept[0][0].shape
     rank, random = min(RANK, width), torch.Generator().manual_seed(int(settings.seed))
-    start = torch.randn(rank, width, generator=random) * (_START / (rank * width) ** 0.5)
+    start = torch.randn(rank, width, generator=random, device=HOST) * (_START / (rank * width) ** 0.5)
     weights = start.to(kept[0][0].device).repeat(cells, 1, 1)
     momentum, memory = torch.zeros_like(weights), weights.new_zeros(cells, 1, 1)
     best, least = weights.clone(), _mean_loss(objective, weights, held)
@@ -160,7 +165,7 @@ def _descend(objective: Objective, kept: list[Stack], held: list[Stack], setting
 
 def _gradients(objective: Objective, weights: Tensor, stacks: list[Stack], random: torch.Generator) -> Iterator[Tensor]:
     """One epoch's, each taken at the weights as they then are."""
-    for step in torch.randperm(len(stacks), generator=random).split(_STACKS_PER_STEP):
+    for step in torch.randperm(len(stacks), generator=random, device=HOST).split(_STACKS_PER_STEP):
         gradient, rounded = torch.zeros_like(weights), weights.to(stacks[0][0].dtype)
         for inputs, trees in (stacks[number] for number in step.tolist()):
             points = _points(rounded, inputs, trees)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lingprobe.estimators.softmax import SoftmaxProbe
+from lingprobe_kernels.devices import HOST
 
 _PATH = [10 ** (-step / 2) for step in range(11)]
 _FOLDS = 5
@@ -14,10 +15,11 @@ _FOLDS = 5
 def fit_head(
     states: Tensor, labels: Tensor, groups: Tensor, l2: float | str = "auto", backend: str = "auto", seed: int = 0
 ) -> SoftmaxProbe:
-    """`labels` and `groups` are numbers from 0. Rows of one group stay in one fold."""
+    """`labels` are numbers from 0. Rows of one group stay in one fold."""
     if l2 == "auto":
-        order = torch.randperm(int(groups.max()) + 1, generator=torch.Generator().manual_seed(seed))
-        folds, lowest = order.to(groups.device)[groups] % _FOLDS, math.inf
+        distinct, numbers = groups.unique(return_inverse=True)
+        order = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(seed), device=HOST)
+        folds, lowest = order.to(groups.device)[numbers] % _FOLDS, math.inf
         for penalty in _PATH:
             loss = sum(_loss(SoftmaxProbe(penalty, backend), states, labels, folds == fold) for fold in range(_FOLDS))
             if loss >= lowest:

@@ -1,6 +1,7 @@
 """`train_head`: an attribute head from labelled texts."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 
 from lingprobe import defaults
+from lingprobe.corpus.classes import listed, require_classes
 from lingprobe.corpus.labelled import LabelledText, read_labelled
+from lingprobe.corpus.sentence import first_copies
 from lingprobe.errors import InputError
 from lingprobe.estimators.softmax import SoftmaxProbe
 from lingprobe.files import require_writable_file
@@ -19,6 +22,7 @@ from lingprobe.solvers.holdout import VALIDATION_SHARE, hold_out
 from lingprobe.solvers.settings import Settings
 from lingprobe.steering.head_fitting import fit_head
 from lingprobe.steering.heads import AttributeHead
+from lingprobe_kernels.devices import HOST, fitting_device
 from lingprobe_kernels.matmul import full_precision
 
 _FEWEST_TEXTS = 5
@@ -48,16 +52,21 @@ def train_head(
     if data is None:
         raise InputError("give data: a file of label<TAB>text lines")
     training, testing = read_labelled(Path(data)), [] if test is None else read_labelled(Path(test))
+    require_classes(Path(data), training)
     names = _class_names(training, testing, classes, default_class)
     if out is not None:
         require_writable_file(Path(out), inputs=[data, test])
     # Whole texts make large products, for which the torch back end needs no second layout of the weights.
     opened = open_causal_model(model, device, dtype, "torch")
-    states = text_states(opened, [row.text for row in training + testing], progress)
+    texts = [row.text for row in training + testing]
+    states = text_states(opened, texts, progress)
     labels = torch.tensor([names.index(row.label) for row in training + testing], device=states.device)
     # Copies of a text stay on one side of every split.
-    numbers: dict[str, int] = {}
-    groups = labels.new_tensor([numbers.setdefault(row.text, len(numbers)) for row in training])
+    copies = first_copies(texts)
+    groups = labels.new_tensor(copies[: len(training)])
+    if repeats := sum(first < len(training) for first in copies[len(training) :]):
+        message = f"{repeats:,} of {len(testing):,} test texts also occur in training, which can raise the accuracy"
+        warnings.warn(message, stacklevel=2)
 
     def fit(rows: Tensor | slice) -> SoftmaxProbe:
         return fit_head(states[rows], labels[rows], groups[rows], l2, backend, seed)
@@ -78,16 +87,16 @@ def train_head(
 def text_states(model: CausalModel, texts: Sequence[str], progress: bool = False) -> Tensor:
     """[texts, width]. A text longer than the context is read in pieces, each after a start token."""
     room, pieces, owners = model.decoder.context - len(model.start), [], []
-    for number, token_ids in enumerate(model.tokenize(texts)):
-        for first in range(0, max(len(token_ids), 1), room):
-            pieces.append(model.start + token_ids[first : first + room])
-            owners.append(number)
+    for number, token_ids in enumerate(model.contexts(texts, chat=False)):
+        later = range(model.decoder.context, len(token_ids), room)
+        pieces += [token_ids[: later.start], *(model.start + token_ids[first : first + room] for first in later)]
+        owners += [number] * (1 + len(later))
     stage = (shown_progress if progress else hidden_progress)("Reading the texts", sum(map(len, pieces)))
     with stage as advance, full_precision(model.decoder.device):
         means = model.decoder.mean_states(pieces, advance).cpu()
-    sizes, rows = means.new_tensor([len(piece) for piece in pieces])[:, None], torch.tensor(owners)
+    sizes, rows = means.new_tensor([len(piece) for piece in pieces])[:, None], torch.tensor(owners, device=HOST)
     sums = means.new_zeros(len(texts), means.shape[1]).index_add_(0, rows, means * sizes)
-    return (sums / sizes.new_zeros(len(texts), 1).index_add_(0, rows, sizes)).to(model.decoder.device)
+    return (sums / sizes.new_zeros(len(texts), 1).index_add_(0, rows, sizes)).to(fitting_device(model.decoder.device))
 
 
 def _split(labels: Tensor, groups: Tensor, seed: int) -> tuple[Tensor, Tensor]:
@@ -101,10 +110,10 @@ def _class_names(
     training: list[LabelledText], testing: list[LabelledText], order: Sequence[str] | None, default: str | None
 ) -> list[str]:
     found = sorted({row.label for row in training})
-    named = ", ".join(found[:20]) + ", ..." * (len(found) > 20)
+    named = listed(found)
     if len(found) < 2:
         raise InputError(f"data has only one class, {named}; a head needs at least two")
-    if (distinct := len({row.text for row in training})) < max(_FEWEST_TEXTS, len(found) + 1):
+    if (distinct := len(set(first_copies(row.text for row in training)))) < max(_FEWEST_TEXTS, len(found) + 1):
         raise InputError(f"data has {distinct} distinct texts in {len(found)} classes: too few. Is the label first?")
     if order is not None and sorted(order) != found:
         raise InputError(f"classes must name each class of data once: {named}")
