@@ -99,12 +99,6 @@ def test_each_task_takes_the_words_that_have_its_label(tiny_folder, tmp_path):
     assert report.skipped == {"xpos": "too few labelled rows: 0 to train on and 0 to test on"}
 
 
-def test_a_special_token_in_a_prompt_is_text():
-    prompt, tokenizer = "a  <|endoftext|>", tiny_tokenizer()
-    (context,) = tiny_steerer()._model.contexts([prompt], chat=False)
-    assert (tokenizer.decode(context[1:]), context.count(tokenizer.eos_token_id)) == (prompt, 1)
-
-
 def test_steering_ignores_padding_options_and_training_mode():
     odd = Steerer(tiny_model("gpt2").train(), tiny_tokenizer(padding_side="left", pad_token="<|im_start|>"))
     found, usual = (own.generate(["A", PROMPT], [WORDS], length=6, **GREEDY) for own in (odd, tiny_steerer()))

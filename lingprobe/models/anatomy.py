@@ -1,18 +1,27 @@
-"""One rule that finds the blocks and the heads of any transformers model.
+"""One rule that finds the blocks and the heads of any transformers model, checked by running it on a few tokens.
 
-The blocks are the largest list of `num_hidden_layers` modules that each hold an attention module.
+The blocks are the largest list of `num_hidden_layers` modules with attention modules in them.
 A block's output projection is the last linear map that its attention module runs.
 """
 
+import inspect
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from itertools import chain, pairwise
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lingprobe.errors import InputError
 from lingprobe.models.distinct_tokens import tokenwise_modules
+from lingprobe_kernels.matmul import full_precision
+
+_TRIAL_LENGTH = 4
+_LEAST_CHANGE = 1e-4  # relative to a token's state
+# In 16 bits, rounding grows with depth until it sends a token to another expert, which looks like a real change.
+_LAYERS_COMPARED_IN_16_BITS = 2
 
 # Which texts can share a batch and still get the states that they get alone: any, those of one length, or none.
 Batching = Literal["padded", "unpadded", "single"]
@@ -20,7 +29,7 @@ Batching = Literal["padded", "unpadded", "single"]
 
 @dataclass(frozen=True)
 class Anatomy:
-    blocks: list[nn.Module]
+    blocks: list[nn.Module]  # their outputs are the layers
     projections: list[nn.Module]
     width: int
     heads: int
@@ -34,33 +43,65 @@ class Anatomy:
     batching: Batching = "padded"
     entry: nn.Module | None = None  # what layer 0 goes into, where that is not the first of `blocks`
     start_token: int | None = None  # the one that the config names
+    why_no_heads: str | None = None  # for a model of which only the layers can be probed
+
+
+class _Call(NamedTuple):
+    input: Any
+    output: Any
+
+
+class _Trial(NamedTuple):
+    calls: dict[nn.Module, _Call]  # each module's last, in the order in which those ended
+    repeated: set[nn.Module]  # those that ran more than once
+    result: Any
+
+
+class _Enough(Exception):
+    """Ends a trial early."""
 
 
 def find_anatomy(model: Any) -> Anatomy:
+    """Refuses a model whose layers cannot be found with certainty."""
     config = model.config.get_text_config()
     if model.config.is_encoder_decoder:
         raise _unsupported(model, "it is an encoder-decoder")
-    blocks = _find_blocks(model, getattr(config, "num_hidden_layers", None))
+    stacks = _stacks(model, getattr(config, "num_hidden_layers", None))
+    attending = [
+        stack for stack in stacks if any(map(_is_attention, (part for own in stack for part in own.modules())))
+    ]
     heads = getattr(config, "num_attention_heads", None)
-    if model.main_input_name != "input_ids" or not blocks or not isinstance(heads, int):
+    if model.main_input_name != "input_ids" or not attending or not isinstance(heads, int):
         raise _unsupported(model, "it is not a stack of blocks that each attend over text")
-    attentions = [_attention_modules(block)[0] for block in blocks]
-    projections, joined_width = _trace_projections(model, attentions, config.hidden_size)
-    if joined_width % heads:
-        raise _unsupported(model, f"its output projections do not take {heads} equal heads")
-    causal = _is_causal(config, attentions[0])
+    vocabulary, positions = _vocabulary(model), _positions(model, config)
+    text, first, second = _trial_texts(vocabulary, positions)
+    texts, linears = [text, text + first, text + second], {own: _attention_maps(own) for own in chain(*attending)}
+    together = _run(model, texts, list(chain(*stacks, *linears.values())))
+    # A vision tower may be as deep and larger, but it does not run.
+    blocks = max(attending, key=lambda own: (own[0] in together.calls, sum(p.numel() for p in own[0].parameters())))
+    tokenwise = tokenwise_modules(model, blocks)  # now, since asking for hidden states leaves hooks on the model
+    shape = len(texts), len(texts[-1]), config.hidden_size
+    ends = _layer_ends(model, blocks, stacks, together, texts, shape)
+    projections, obstacle = _projections([linears[block] for block in blocks], together, shape, heads)
+    joined_width = together.calls[projections[0]].input.shape[-1] if projections else config.hidden_size
+    causal, batching = _dependence(model, ends, projections, together, texts)
+    if batching == "padded" and "longrope" in str(getattr(config, "rope_parameters", "")):
+        batching = "unpadded"  # the longest text of a batch picks the frequencies, which no short trial shows
     return Anatomy(
-        blocks=blocks,
+        blocks=ends,
         projections=projections,
         width=config.hidden_size,
         heads=heads,
         head_width=joined_width // heads,
         causal=causal,
-        positions=_positions(model, config),
-        vocabulary=len(model.get_input_embeddings().weight),
+        positions=positions,
+        vocabulary=vocabulary,
         stages=[[block] for block in blocks],
-        tokenwise=tokenwise_modules(model, blocks) if causal else [],
+        tokenwise=tokenwise if causal and batching == "padded" else [],
+        batching=batching,
+        entry=None if ends is blocks else blocks[0],
         start_token=getattr(config, "bos_token_id", None),
+        why_no_heads=obstacle and str(_unsupported(model, obstacle)),
     )
 
 
@@ -68,55 +109,154 @@ def _unsupported(model: Any, reason: str) -> InputError:
     return InputError(f"unsupported architecture {type(model).__name__}: {reason}")
 
 
-def _attention_modules(block: nn.Module) -> list[nn.Module]:
-    return [module for module in block.modules() if "Attention" in type(module).__name__]
+def _stacks(model: nn.Module, count: int | None) -> list[list[nn.Module]]:
+    return [list(own) for own in model.modules() if isinstance(own, nn.ModuleList) and count and len(own) == count]
 
 
-def _find_blocks(model: nn.Module, count: int | None) -> list[nn.Module]:
-    stacks = [
-        list(stack)
-        for stack in model.modules()
-        if isinstance(stack, nn.ModuleList) and len(stack) == count and all(map(_attention_modules, stack))
-    ]
-    return max(stacks, key=lambda stack: sum(p.numel() for p in stack[0].parameters()), default=[])
+def _is_attention(module: nn.Module) -> bool:
+    return "Attention" in type(module).__name__
 
 
-def _trace_projections(model: Any, attentions: list[nn.Module], width: int) -> tuple[list[nn.Module], int]:
-    """Run a few tokens and watch. Returns the projections and the width of their input."""
-    batch, length = 2, 3
-    calls: list[tuple[nn.Module, torch.Size, torch.Size]] = []
+def _attention_maps(block: nn.Module) -> list[nn.Module]:
+    """The linear maps of a block's attention. A block may be named after its attention and still hold an MLP."""
+    attention = next(filter(_is_attention, list(block.modules())[1:]), None)
+    parts = attention.modules() if attention is not None else block.children() if _is_attention(block) else ()
+    return [part for part in parts if getattr(getattr(part, "weight", None), "ndim", 0) == 2]
 
-    def record(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        calls.append((module, inputs[0].shape, output.shape))
 
-    linears = [
-        {module for module in attention.modules() if getattr(getattr(module, "weight", None), "ndim", 0) == 2}
-        for attention in attentions
-    ]
-    with ExitStack() as hooks, torch.no_grad():
-        for module in set().union(*linears):
-            hooks.enter_context(module.register_forward_hook(record))
-        tokens = torch.zeros(batch, length, dtype=torch.long, device=model.device)
+def _vocabulary(model: Any) -> int:
+    try:
+        return len(model.get_input_embeddings().weight)
+    except (NotImplementedError, AttributeError) as error:
+        raise _unsupported(model, "it has no single table of token embeddings") from error
+
+
+def _trial_texts(vocabulary: int, positions: int | None) -> list[list[int]]:
+    """A text and two ways to go on, from the middle of the vocabulary, since special tokens lie at its ends.
+
+    Together they have an odd length, which shows a model that pads its input to a multiple of its window.
+    """
+    length = max(min(_TRIAL_LENGTH, (positions or 2 * _TRIAL_LENGTH) // 2), 2)
+    tokens = [(vocabulary // 3 + place) % vocabulary for place in range(3 * length)]
+    return [tokens[:length], tokens[length : 2 * length - 1], tokens[2 * length : -1]]
+
+
+def _run(
+    model: Any, texts: list[list[int]], watched: Sequence[nn.Module], last: nn.Module | None = None, **options: Any
+) -> _Trial:
+    """Padded as a batch of windows is, and only as far as the module `last`."""
+    calls: dict[nn.Module, _Call] = {}
+    repeated: set[nn.Module] = set()
+
+    def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if calls.pop(module, None):
+            repeated.add(module)
+        first_output = output[0] if isinstance(output, tuple | list) else output
+        calls[module] = _Call(args[0] if args else kwargs.get("hidden_states"), first_output)
+        if module is last:
+            raise _Enough
+
+    options |= {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+    longest = max(map(len, texts))
+    rows = [[[*own, *[0] * (longest - len(own))], [int(place < len(own)) for place in range(longest)]] for own in texts]
+    tokens, mask = torch.tensor(rows, device=model.device).transpose(0, 1).contiguous()
+    with ExitStack() as hooks, torch.no_grad(), full_precision(model.device):
+        for module in dict.fromkeys(watched):
+            hooks.enter_context(module.register_forward_hook(record, with_kwargs=True))
         try:
-            model(input_ids=tokens, attention_mask=torch.ones_like(tokens))
-        except (TypeError, ValueError, AttributeError) as error:
-            raise _unsupported(model, f"it does not run on tokens alone ({error})") from error
-    traces = [[call for call in calls if call[0] in own] for own in linears]
+            return _Trial(calls, repeated, model(input_ids=tokens, attention_mask=mask, **options))
+        except _Enough:
+            return _Trial(calls, repeated, None)
+        except (torch.OutOfMemoryError, InputError):
+            raise
+        except Exception as error:  # a model that wants more than tokens may fail in any way
+            cause = str(error).strip().partition("\n")[0]
+            raise _unsupported(model, f"it does not run on tokens alone ({cause})") from error
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(getattr(value, "shape", ()))
+
+
+def _projections(
+    linears: list[list[nn.Module]], trial: _Trial, shape: tuple[int, ...], heads: int
+) -> tuple[list[nn.Module], str | None]:
+    """Each block's output projection; or none, and the reason."""
+    traces = [[module for module in trial.calls if module in own] for own in map(set, linears)]
     if any(len(trace) < 2 for trace in traces):
-        raise _unsupported(model, "its attention has no linear output projection")
-    projections, inputs, outputs = zip(*(trace[-1] for trace in traces), strict=True)
-    joined_width = inputs[0][-1]
-    if set(inputs) != {(batch, length, joined_width)} or set(outputs) != {(batch, length, width)}:
-        raise _unsupported(model, "its output projections do not all map [batch, token, heads] to the layer")
-    return list(projections), joined_width
+        return [], "not every block has attention that ends in a linear projection"
+    projections = [trace[-1] for trace in traces]
+    (inputs, outputs), *others = {tuple(map(_shape, trial.calls[projection])) for projection in projections}
+    if others or inputs[:-1] != shape[:-1] or inputs[-1] % heads or outputs != shape:
+        return [], f"its output projections do not all map {heads} equal heads to the layer"
+    return projections, None
 
 
-def _is_causal(config: Any, attention: nn.Module) -> bool:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+def _layer_ends(
+    model: Any,
+    blocks: list[nn.Module],
+    stacks: list[list[nn.Module]],
+    trial: _Trial,
+    texts: list[list[int]],
+    shape: tuple[int, ...],
+) -> list[nn.Module]:
+    """The modules whose outputs are the layers. They are the blocks, unless a block's parts lie in several lists."""
+    calls = [trial.calls.get(block, _Call(None, None)) for block in blocks]
+    if trial.repeated.intersection(blocks):
+        raise _unsupported(model, "it runs some blocks more than once, so a layer has no single output")
+    if any(_shape(part) != shape for call in calls for part in call):
+        raise _unsupported(model, "its blocks do not each take and give one [batch, token, width] residual stream")
+    if len(blocks) > 1 and all(earlier.output is later.input for earlier, later in pairwise(calls)):
+        return blocks
+    # Something happens between the blocks, so the model has to say what its layers are.
+    again = _run(model, texts, list(chain(*stacks)), output_hidden_states=True)
+    layers = (getattr(again.result, "hidden_states", None) or ())[1:]
 
-    if flags := [module.is_causal for module in attention.modules() if hasattr(module, "is_causal")]:
-        return any(flags)
-    return getattr(config, "is_decoder", False) or config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    def matches(stack: list[nn.Module]) -> int:
+        outputs = (again.calls[module].output if module in again.calls else None for module in stack)
+        pairs = zip(outputs, layers, strict=False)
+        return sum(_shape(own) == _shape(layer) and torch.equal(own.to(layer), layer) for own, layer in pairs)
+
+    ends = max([blocks, *stacks], key=matches)
+    # The last hidden state may be normalised, and so tells nothing.
+    if matches(ends) < len(blocks) - 1:
+        raise _unsupported(model, "what leaves its blocks is not what it gives as its hidden states")
+    return ends
+
+
+def _dependence(
+    model: Any, ends: list[nn.Module], projections: list[nn.Module], together: _Trial, texts: list[list[int]]
+) -> tuple[bool, Batching]:
+    """Whether a token's states ignore later tokens, and which batches leave them as they are.
+
+    `together` is a trial of `texts`: a short one, and two that go on from it in different ways.
+    """
+    depth = len(ends) if model.dtype.itemsize > 2 else min(len(ends), _LAYERS_COMPARED_IN_16_BITS)
+    text, ends, projections = texts[0], ends[:depth], projections[:depth]
+
+    def states(trial: _Trial) -> list[Tensor]:
+        """The layers and the heads, each [texts, layers, tokens, width]."""
+        kinds = [trial.calls[own].output for own in ends], [trial.calls[own].input for own in projections]
+        stacked = (torch.stack([own.to(model.device) for own in kind], 1) for kind in kinds if kind)
+        return [kind[:, :, : len(text)].float() for kind in stacked]
+
+    def first_text(batch: list[list[int]]) -> list[Tensor]:
+        return [kind[0] for kind in states(_run(model, batch, ends + projections, ends[-1]))]
+
+    def differ(some: Sequence[Tensor], others: Sequence[Tensor], roundings: float = 4) -> Tensor:
+        least = max(_LEAST_CHANGE, roundings * torch.finfo(model.dtype).eps)
+        gaps = [(one - other).norm(dim=-1) > least * one.norm(dim=-1) for one, other in zip(some, others, strict=True)]
+        return torch.stack(gaps).any()
+
+    alone, (padded, continued, otherwise) = first_text([text]), zip(*states(together), strict=True)
+    # Within one batch, equal inputs round alike.
+    looks_ahead, is_changed = torch.stack([differ(continued, otherwise, 0.5), differ(alone, padded)]).tolist()
+    if not is_changed:
+        return not looks_ahead, "padded"
+    if not differ(alone, first_text([text, *(own[-len(text) :] for own in texts[1:])])):
+        return not looks_ahead, "unpadded"
+    # Batch mates were enough to part the two longer texts, so each is read again on its own.
+    return not differ(first_text(texts[1:2]), first_text(texts[2:])), "single"
 
 
 def _positions(model: Any, config: Any) -> int | None:

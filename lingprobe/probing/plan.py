@@ -46,6 +46,8 @@ class Plan:
     def layers_of(self, anatomy: Anatomy) -> list[int]:
         """Always with layer 0, which the gains are measured from. Refuses any cell that the model lacks."""
         blocks = len(anatomy.blocks)
+        if anatomy.why_no_heads and (self.heads or self.ablated or self.patched or self.sweep):
+            raise InputError(f"{anatomy.why_no_heads}, so only its layers can be probed, with --no-heads")
         for layer in self.layers or ():
             if layer not in range(blocks + 1):
                 raise InputError(f"there is no layer {layer!r}: the model has layers 0 to {blocks}")

@@ -56,7 +56,7 @@ class Task:
     def fit(self, values: Tensor, settings: Settings, penalties: Tensor | None = None) -> ProbeGrid:
         """`values` holds the training text's activations, [rows, cells, width]."""
         features = self.train.features(values)
-        targets, sentences = self.train.targets.to(values.device), self.train.sentences.to(values.device)
+        targets, sentences = self.train.targets.to(values.device), self.train.sentences  # splits are made on the host
         if self.classes:
             return fit_softmax(features, targets, len(self.classes), sentences, settings, penalties)
         return fit_ridge(features, targets, sentences, settings, penalties)
