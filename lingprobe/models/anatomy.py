@@ -75,7 +75,8 @@ def find_anatomy(model: Any) -> Anatomy:
         raise _unsupported(model, "it is not a stack of blocks that each attend over text")
     vocabulary, positions = _vocabulary(model), _positions(model, config)
     text, first, second = _trial_texts(vocabulary, positions)
-    texts, linears = [text, text + first, text + second], {own: _attention_maps(own) for own in chain(*attending)}
+    texts = [text, text + first, text + second]
+    linears = {block: _attention_maps(block, heads) for block in chain(*attending)}
     together = _run(model, texts, list(chain(*stacks, *linears.values())))
     # A vision tower may be as deep and larger, but it does not run.
     blocks = max(attending, key=lambda own: (own[0] in together.calls, sum(p.numel() for p in own[0].parameters())))
@@ -117,9 +118,11 @@ def _is_attention(module: nn.Module) -> bool:
     return "Attention" in type(module).__name__
 
 
-def _attention_maps(block: nn.Module) -> list[nn.Module]:
+def _attention_maps(block: nn.Module, heads: int) -> list[nn.Module]:
     """The linear maps of a block's attention. A block may be named after its attention and still hold an MLP."""
     attention = next(filter(_is_attention, list(block.modules())[1:]), None)
+    if getattr(attention, "num_heads", heads) != heads:  # some kinds of block have a count of their own
+        return []
     parts = attention.modules() if attention is not None else block.children() if _is_attention(block) else ()
     return [part for part in parts if getattr(getattr(part, "weight", None), "ndim", 0) == 2]
 
@@ -184,7 +187,7 @@ def _projections(
     """Each block's output projection; or none, and the reason."""
     traces = [[module for module in trial.calls if module in own] for own in map(set, linears)]
     if any(len(trace) < 2 for trace in traces):
-        return [], "not every block has attention that ends in a linear projection"
+        return [], f"not every block has {heads} attention heads that end in a linear projection"
     projections = [trace[-1] for trace in traces]
     (inputs, outputs), *others = {tuple(map(_shape, trial.calls[projection])) for projection in projections}
     if others or inputs[:-1] != shape[:-1] or inputs[-1] % heads or outputs != shape:
