@@ -78,5 +78,8 @@ def test_replayed_steering_is_bit_for_bit_the_same(family, way, backend, monkeyp
 def test_a_users_hook_runs_at_every_token():
     model, calls = tiny_model("gpt2"), []
     model.lm_head.register_forward_hook(lambda *_: calls.append(None))
-    Steerer(model, tiny_tokenizer()).generate(PROMPT, length=9, stop_at_eos=False)
+    steerer = Steerer(model, tiny_tokenizer())
+    steerer.check(PROMPT, length=9)
+    calls.clear()
+    steerer.generate(PROMPT, length=9, stop_at_eos=False)
     assert len(calls) == 9

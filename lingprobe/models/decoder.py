@@ -1,26 +1,39 @@
 """A causal model that decodes over our cache. Its own modules run; only attention and linear maps are ours."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple, cast
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lingprobe.errors import InputError
+from lingprobe.models.agreement import require_own_output
 from lingprobe.models.batches import like_lengths
+from lingprobe.models.customised import is_customised
+from lingprobe.models.forward_pass import ForwardPass, Output
 from lingprobe.models.frozen_linear import FrozenLinear, apply_linear
-from lingprobe.models.kv_cache import KVCache, OneToken, Prompts, SeveralTokens, WindowGradient, attend_to_texts
+from lingprobe.models.kv_cache import (
+    Attention,
+    KVCache,
+    OneToken,
+    Prompts,
+    SeveralTokens,
+    WindowGradient,
+    attend_to_texts,
+)
 from lingprobe.models.sloped_gelu import SlopedGelu
+from lingprobe.models.spread import is_spread
 from lingprobe.models.steerable import require_steerable
-from lingprobe.models.working_copy import FastGelu, is_hooked, working_copy
+from lingprobe.models.working_copy import FastGelu, plain_copy, speed_up
 from lingprobe_kernels import Operations
-from lingprobe_kernels.cache_attention.reference import Scoring
+from lingprobe_kernels.devices import indexed
 from lingprobe_kernels.memory import allocate
 
-Attention = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
 _TOKENS_AT_ONCE = 1024
 _LOGIT_ROWS = 128
+_SHORTEST_TRIAL = 8  # tokens
 
 
 class Step(NamedTuple):
@@ -33,24 +46,28 @@ class Step(NamedTuple):
 
 class Decoder:
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype | None, operations: Operations) -> None:
-        from transformers import AttentionInterface
-
         require_steerable(model.config)
         if model.get_output_embeddings() is None:
             raise InputError(f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM")
-        if any(weight.is_meta for weight in model.parameters()):
-            raise InputError("steering needs the whole model on one device, but some weights are offloaded")
-        self.is_hooked = any(map(is_hooked, model.modules()))
-        AttentionInterface.register("lingprobe", _attention)
-        self.operations, self.device, self._weight_dtype = operations, device, dtype or model.dtype
+        places = sorted({"offloaded" if weight.is_meta else str(weight.device) for weight in model.parameters()})
+        if "offloaded" in places or (is_spread(model) and len(places) > 1):
+            raise InputError(f"steering needs the whole model on one device, but its weights are: {', '.join(places)}")
+        self.is_customised = is_customised(model)
+        self.operations, self.device, self._weight_dtype = operations, indexed(device), dtype or model.dtype
         self.name: str = model.name_or_path or type(model).__name__
         self._tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        plain = ForwardPass(plain_copy(model, self.device, dtype), self.is_customised)
+        self._tried = min(_SHORTEST_TRIAL, model.config.max_position_embeddings)
+        require_own_output(plain, self._tried)
+        # A user's code may only show itself on longer texts, so its plain copy is kept for further trials.
+        self._plain = plain if self.is_customised else None
+        self._model = plain_copy(plain.model, self.device, None) if self.is_customised else plain.model
         gelu = partial(SlopedGelu, operations) if operations.name == "numba" else FastGelu
-        self._model = cast(Any, working_copy(model, device, dtype, partial(FrozenLinear, operations), gelu))
-        if operations.name == "numba" and self._weight_dtype == torch.bfloat16:
+        speed_up(self._model, partial(FrozenLinear, operations), gelu)
+        if operations.name == "numba" and self._weight_dtype == torch.bfloat16 and not self.is_customised:
             self._model.float()  # only its products gain from bf16, and they round their own inputs
+        self._forward = ForwardPass(self._model, self.is_customised)
         config, self.embeddings = self._model.config, self._model.get_input_embeddings()
-        config._attn_implementation = "lingprobe"
         self.vocabulary, self.width = self.embeddings.weight.shape
         self.context: int = config.max_position_embeddings
         self.layers: int = config.num_hidden_layers
@@ -62,6 +79,12 @@ class Decoder:
         """A few of the model's embeddings, which tell it from other models."""
         return self.embeddings.weight[:: max(self.vocabulary // 16, 1), :32][:16].detach().float().cpu().contiguous()
 
+    def require_own_output(self, length: int) -> None:
+        """For texts of up to this length. The trial is longer still, so that a window hides much of it."""
+        if self._plain is not None and self._tried < min(length * 3 // 2, self.context):
+            require_own_output(self._plain, tried := min(2 * length, self.context))
+            self._tried = tried
+
     def cache_bytes(self, entries: int) -> int:
         return 4 * self.layers * 2 * self.kv_heads * entries * self._head_width
 
@@ -71,14 +94,18 @@ class Decoder:
 
     @torch.no_grad()
     def prefill(self, cache: KVCache, contexts: list[list[int]]) -> Tensor:
-        """Fill each row from its tokens, running equal contexts once. Returns each row's summed hidden states."""
+        """Fill each row from all its tokens but the last, running equal ones once. Returns their summed states."""
         sums = torch.zeros(len(contexts), self.width, dtype=torch.float32, device=self.device)
-        distinct = sorted(set(map(tuple, contexts)) - {()})
-        for batch in like_lengths(distinct, _TOKENS_AT_ONCE):
+        # A hook that edits the last position must meet the prompt's own last token there, as it does in transformers.
+        end = None if self.is_customised else -1
+        texts = [tuple(context[:end]) for context in contexts]
+        distinct = sorted(set(texts) - {()})
+        for batch in self._batches(distinct):
             places = {distinct[index]: place for place, index in enumerate(batch)}
-            pairs = [(row, places[key]) for row, key in enumerate(map(tuple, contexts)) if key in places]
+            pairs = [(row, places[text]) for row, text in enumerate(texts) if text in places]
             rows, sources = torch.tensor(pairs, device=self.device).T
-            sums[rows] = self._read(list(places), Prompts(cache, rows, sources)).sum(1)[sources]
+            hidden = self._read(list(places), Prompts(cache, rows, sources))
+            sums[rows] = (hidden[:, :-1] if self.is_customised else hidden).sum(1)[sources]
         return sums
 
     @torch.no_grad()
@@ -91,7 +118,7 @@ class Decoder:
     def mean_states(self, texts: Sequence[Sequence[int]], advance: Callable[[int], None] = lambda _: None) -> Tensor:
         """[texts, width]: what an attribute head reads. `advance` is told the count of tokens just read."""
         means = torch.zeros(len(texts), self.width, dtype=torch.float32, device=self.device)
-        for batch in like_lengths(texts, _TOKENS_AT_ONCE):
+        for batch in self._batches(texts):
             lengths = [len(texts[index]) for index in batch]
             sums = self._read([texts[index] for index in batch], attend_to_texts).sum(1)
             means[batch] = sums / sums.new_tensor(lengths)[:, None]
@@ -103,14 +130,14 @@ class Decoder:
         """Of each text's tokens, but for the first `given`: one number for all texts, or one for each."""
         firsts = [given] * len(texts) if isinstance(given, int) else given
         results: list[list[float]] = [[] for _ in texts]
-        for batch in like_lengths(texts, _TOKENS_AT_ONCE):
-            hidden = self._read([texts[index][:-1] for index in batch], attend_to_texts)
+        for batch in self._batches(texts):
+            output = self._run([texts[index][:-1] for index in batch], attend_to_texts, with_logits=True)
             wanted = [
                 (row, at - 1, texts[i][at]) for row, i in enumerate(batch) for at in range(firsts[i], len(texts[i]))
             ]
             for part in torch.tensor(wanted, dtype=torch.long, device=self.device).view(-1, 3).split(_LOGIT_ROWS):
                 rows, positions, tokens = part.T
-                scores = self._logits(hidden[rows, positions]).log_softmax(1).gather(1, tokens[:, None])[:, 0]
+                scores = self._forward.logits(output, rows, positions).log_softmax(1).gather(1, tokens[:, None])[:, 0]
                 for row, score in zip(rows.tolist(), scores.tolist(), strict=True):
                     results[batch[row]].append(score)
         return results
@@ -119,10 +146,10 @@ class Decoder:
     def likeliest_next(self, texts: Sequence[Sequence[int]], count: int) -> list[dict[int, float]]:
         """For each text, the `count` likeliest next tokens with their probabilities."""
         results: list[dict[int, float]] = [{} for _ in texts]
-        for batch in like_lengths(texts, _TOKENS_AT_ONCE):
-            hidden = self._read([texts[index] for index in batch], attend_to_texts)
-            last = hidden[range(len(batch)), [len(texts[index]) - 1 for index in batch]]
-            best = self._logits(last).softmax(1).topk(min(count, self.vocabulary))
+        for batch in self._batches(texts):
+            output = self._run([texts[index] for index in batch], attend_to_texts, with_logits=True)
+            ends = torch.tensor([(row, len(texts[index]) - 1) for row, index in enumerate(batch)], device=self.device)
+            best = self._forward.logits(output, *ends.T).softmax(1).topk(min(count, self.vocabulary))
             for index, tokens, shares in zip(batch, best.indices.tolist(), best.values.tolist(), strict=True):
                 results[index] = dict(zip(tokens, shares, strict=True))
         return results
@@ -131,8 +158,11 @@ class Decoder:
         """Run each row's next token. With a `window`, a backward pass from the result fills it."""
         with torch.set_grad_enabled(window is not None):
             attention = OneToken(self.operations, cache, window)
-            hidden = self._body(self.embeddings(tokens[:, None]), cache.lengths[:, None], attention).squeeze(1)
-            return Step(self._logits(hidden), hidden)
+            output = self._forward(tokens[:, None], cache.lengths[:, None], attention, with_logits=True)
+            step = Step(self._forward.logits(output).squeeze(1), output.hidden.squeeze(1).float())
+        if window is not None and not step.logits.requires_grad:
+            raise InputError("steering needs gradients, but a hook or a wrapped forward of the model cuts them off")
+        return step
 
     def look_ahead(self, probabilities: Tensor, cache: KVCache, steps: int) -> Tensor:
         """The summed hidden states of `steps` further tokens, each the expected embedding. Differentiable."""
@@ -140,7 +170,8 @@ class Decoder:
         inputs = (expected * getattr(self.embeddings, "embed_scale", 1))[:, None].expand(-1, steps, -1)
         nowhere = WindowGradient(cache.entries[:, :, :0], recent=False)
         attention = OneToken(self.operations, cache, nowhere) if steps == 1 else SeveralTokens(cache)
-        return self._body(inputs, cache.lengths[:, None] + torch.arange(steps, device=self.device), attention).sum(1)
+        positions = cache.lengths[:, None] + torch.arange(steps, device=self.device)
+        return self._forward(inputs, positions, attention).hidden.float().sum(1)
 
     @cached_property
     def _embedding_products(self) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
@@ -150,34 +181,20 @@ class Decoder:
             head = FrozenLinear(self.operations, self.embeddings.weight.to(self._weight_dtype), None)
         return head.transposed, head.product
 
+    def _batches(self, texts: Sequence[Sequence[int]]) -> Iterator[list[int]]:
+        """A user's code is shown no padding, which it could take for the end of a text."""
+        for batch in like_lengths(texts, _TOKENS_AT_ONCE):
+            yield from (list(part) for _, part in groupby(batch, lambda index: self.is_customised * len(texts[index])))
+
     def _read(self, texts: Sequence[Sequence[int]], attention: Attention) -> Tensor:
         """[texts, longest, width]: the final hidden states, and zeros past each text's end."""
-        lengths = [len(tokens) for tokens in texts]
-        padded = torch.tensor([[*tokens, *[0] * (max(lengths) - len(tokens))] for tokens in texts], device=self.device)
-        positions = torch.arange(max(lengths), device=self.device)[None]
-        hidden = self._body(self.embeddings(padded), positions, attention)
-        return hidden.masked_fill_((positions >= padded.new_tensor(lengths)[:, None])[..., None], 0)
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        logits = self._model.get_output_embeddings()(hidden.to(self.embeddings.weight.dtype)).float()
-        softcap = getattr(self._model.config, "final_logit_softcapping", None)
-        return (logits / softcap).tanh() * softcap if softcap else logits
-
-    def _body(self, embeddings: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        output = self._model.base_model(
-            inputs_embeds=embeddings,
-            position_ids=positions,
-            use_cache=False,
-            return_dict=True,
-            cache_attention=attention,
+        hidden = self._run(texts, attention, with_logits=False).hidden.float()
+        lengths = torch.tensor([len(tokens) for tokens in texts], device=self.device)
+        return hidden.masked_fill_(
+            (torch.arange(hidden.shape[1], device=self.device) >= lengths[:, None])[..., None], 0
         )
-        return output.last_hidden_state.float()
 
-
-def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
-) -> tuple[Tensor, None]:
-    """What transformers calls. It builds no mask for an attention that it does not know: lengths do that job."""
-    scoring = Scoring(float(options["scaling"]), options.get("sliding_window") or 0, float(options.get("softcap") or 0))
-    out = options["cache_attention"](module.layer_idx, query.float(), key.float(), value.float(), scoring)
-    return out.to(query.dtype), None
+    def _run(self, texts: Sequence[Sequence[int]], attention: Attention, with_logits: bool) -> Output:
+        self.require_own_output(longest := max(map(len, texts)))
+        padded = torch.tensor([[*tokens, *[0] * (longest - len(tokens))] for tokens in texts], device=self.device)
+        return self._forward(padded, torch.arange(longest, device=self.device)[None], attention, with_logits)

@@ -11,17 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lingprobe.models.customised import is_customised
+from lingprobe.models.spread import is_spread
 from lingprobe.models.steerable import is_known_causal
-from lingprobe.models.working_copy import FastLinear, is_hooked, replacing_forward
+from lingprobe.models.working_copy import FastLinear, replacing_forward
+from lingprobe_kernels.devices import HOST
 
 
 def tokenwise_modules(model: Any, blocks: list[nn.Module]) -> list[nn.Module]:
     """None unless the family is known to look only back, and no hook or subclass can treat positions differently."""
-    config = model.config
-    if not (is_known_causal(config) and getattr(config, "is_causal", True) and model.device.type == "cpu"):
+    if not (is_known_causal(model.config) and model.device.type == "cpu") or is_spread(model) or is_customised(model):
         return []
-    homes = {type(module).__module__.partition(".")[0] for module in model.modules()}
-    if not homes <= {"torch", "transformers", "lingprobe"} or any(map(is_hooked, model.modules())):
+    if not all(getattr(module, "is_causal", True) for module in model.modules()):
         return []
     feeding: list[Any] = [block.mlp for block in blocks]
     within = {module for mlp in feeding for module in mlp.modules()}
@@ -51,7 +52,7 @@ def _distinct_starts(texts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
             start = numbers[position] = known.setdefault((start, token), len(known))
             if start == len(firsts):
                 firsts.append(position)
-    return torch.tensor(firsts), torch.tensor(numbers)
+    return torch.tensor(firsts, device=HOST), torch.tensor(numbers, device=HOST)
 
 
 def _once_each(forward: Callable[[Tensor], Tensor], firsts: Tensor, numbers: Tensor, states: Tensor) -> Tensor:

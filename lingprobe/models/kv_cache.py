@@ -1,5 +1,6 @@
 """A key/value cache in static buffers, and the ways in which a forward pass attends to it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,6 +9,10 @@ from torch import Tensor
 
 from lingprobe_kernels import Operations
 from lingprobe_kernels.cache_attention.reference import Scoring, attend
+from lingprobe_kernels.devices import HOST
+
+# (layer, query, key, value, scoring), each tensor [rows, heads, tokens, width] -> [rows, tokens, heads, width]
+Attention = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
 
 
 @dataclass(frozen=True)
@@ -32,13 +37,17 @@ class WindowGradient:
     values: Tensor  # [layers, 2, rows, kv heads, window size, width]
     recent: bool
     # The cache is not an input that autograd knows of. This stands in for it, so that every layer gets a backward pass.
-    anchor: Tensor = field(default_factory=lambda: torch.zeros((), requires_grad=True))
+    anchor: Tensor = field(default_factory=lambda: torch.zeros((), device=HOST, requires_grad=True))
 
     @classmethod
     def of(cls, cache: KVCache, size: int, recent: bool) -> "WindowGradient":
         """A `size` of 0 covers the whole cache."""
         *outer, capacity, width = cache.entries.shape
         return cls(cache.entries.new_zeros(*outer, min(size or capacity, capacity), width), recent)
+
+    def fill(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        """The backward pass. Parameters that a user's hook brings in get no gradient from it."""
+        torch.autograd.backward(outputs, gradients, inputs=self.anchor)
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,8 @@ class OneToken:
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         new = query.squeeze(2), key.squeeze(2), value.squeeze(2)
+        if self.operations.name != "triton":  # whose kernel converts as it loads
+            new = new[0].float(), new[1].float(), new[2].float()
         if self.window is None:
             out = self.operations.cache_attention(*new, self.cache.entries[layer], self.cache.lengths, scoring)
         else:
@@ -80,7 +91,7 @@ class _CacheAttention(torch.autograd.Function):
 def attend_to_texts(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
     """Right-padded texts, from position 0, with no cache."""
     positions = torch.arange(query.shape[2], device=query.device)
-    return attend(query, key, value, positions[:, None] - positions, scoring).transpose(1, 2)
+    return attend(query.float(), key.float(), value.float(), positions[:, None] - positions, scoring).transpose(1, 2)
 
 
 @dataclass(frozen=True)
@@ -92,7 +103,8 @@ class Prompts:
     sources: Tensor
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        self.cache.entries[layer, :, :, :, : key.shape[2]][:, self.rows] = torch.stack([key, value])[:, self.sources]
+        new = torch.stack([key, value]).float()
+        self.cache.entries[layer, :, :, :, : key.shape[2]][:, self.rows] = new[:, self.sources]
         return attend_to_texts(layer, query, key, value, scoring)
 
 
@@ -109,4 +121,5 @@ class SeveralTokens:
         # Unused entries are placed after every query, which hides them.
         positions = torch.cat([torch.where(stored < lengths, stored, new[:, -1:] + 1), new], dim=1)
         ages = new[:, None, :, None] - positions[:, None, None, :]
-        return attend(query, torch.cat([keys, key], 2), torch.cat([values, value], 2), ages, scoring).transpose(1, 2)
+        keys, values = torch.cat([keys, key.float()], 2), torch.cat([values, value.float()], 2)
+        return attend(query.float(), keys, values, ages, scoring).transpose(1, 2)

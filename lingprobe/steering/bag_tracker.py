@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from lingprobe.steering.spelling import Spelling
+from lingprobe_kernels.devices import HOST, widest_float
 from lingprobe_kernels.steering_loss.reference import Bags
 
 _LEFT_AFTER_A_USE = 0.1
 _WEAR_KEPT = 0.98  # from one token to the next
 # A start that leads nowhere wears an entry too, so that a phrase's first piece is not pushed for ever.
 _USE_IN_A_FALSE_START = 0.5
+_WEIGHTS_IN_FP32 = 1e-25, 1e25  # with room for the wear
 
 
 class BagTracker:
@@ -34,15 +36,14 @@ class BagTracker:
         columns = torch.tensor(pieces, dtype=torch.long, device=device).view(-1, 5).T
         self._tokens, self._slots, self._entries = columns[:3]
         self._first, self._last = columns[3:].bool()
-        weights = [weight for _, entry in entries for weight in entry.weights]
-        self._weights = torch.tensor(weights, dtype=torch.float64, device=device)
+        self._weights = _on_device([weight for _, entry in entries for weight in entry.weights], device)
         self._bag_numbers = self._slots // longest
         self._sought = self._bag_numbers < len(bags) - avoid_last
         self._reach = max((len(entry.tokens) for _, entry in entries), default=1) - 1
         self._live = self._first.repeat(samples, 1)
-        self._uses, self._false_starts = torch.zeros(2, samples, len(entries), dtype=torch.float64, device=device)
+        self._uses, self._false_starts = self._weights.new_zeros(2, samples, len(entries))
         best_starts = [max(entry.weights[0] for entry in bag) for bag in bags]
-        self.log_best_starts = self._weights.new_tensor(best_starts).log().float()
+        self.log_best_starts = _on_device(best_starts, device).log().float()
         padded = [[*own, *[-1] * (longest - len(own))] for own in places]
         table = torch.tensor(padded, dtype=torch.long, device=device).view(len(bags), longest)
         ones = self.log_best_starts.new_ones
@@ -59,9 +60,11 @@ class BagTracker:
     def follow(self, tokens: Tensor) -> Tensor:
         """Take each sample's next token. Returns [samples, bags]: whether it completed an entry that is sought."""
         matched = self._live & (self._tokens == tokens[:, None])
-        completed = (matched & self._last & self._sought).double()
+        completed = (matched & self._last & self._sought).to(self._weights.dtype)
         self._uses.index_add_(1, self._entries, completed)
-        self._false_starts.index_add_(1, self._entries, (self._live & ~self._first & ~matched & self._sought).double())
+        self._false_starts.index_add_(
+            1, self._entries, (self._live & ~self._first & ~matched & self._sought).to(self._weights.dtype)
+        )
         self._live.copy_(matched.roll(1, 1) | self._first)
         return self._per_bag(completed) > 0
 
@@ -79,7 +82,7 @@ class BagTracker:
         self._false_starts *= _WEAR_KEPT
         wear = self._uses[:, self._entries] + _USE_IN_A_FALSE_START * self._false_starts[:, self._entries] * self._first
         weights = self._live * self._weights * _LEFT_AFTER_A_USE ** wear.clamp_max(8)
-        masses = weights * log_probabilities[:, self._tokens].double().exp()
+        masses = weights * log_probabilities[:, self._tokens].to(self._weights.dtype).exp()
         under_way = (self._per_bag(masses * (self._sought & ~self._first)) / self._per_bag(masses)).nan_to_num(0.0)
         self._publish(torch.where(self._first, weights * (1 - under_way[:, self._bag_numbers]) ** 2, weights))
         numbers = self._bag_numbers.expand_as(weights)
@@ -92,3 +95,9 @@ class BagTracker:
     def _publish(self, weights: Tensor) -> None:
         log_weights = self.bags.log_weights.flatten(1)
         log_weights.copy_(weights.new_zeros(log_weights.shape).index_add_(1, self._slots, weights).log_())
+
+
+def _on_device(weights: list[float], device: torch.device) -> Tensor:
+    """A long phrase's weight is too small for fp32, in which its bag would have no mass at all."""
+    exact = torch.tensor(weights, dtype=torch.float64, device=HOST)
+    return (exact if widest_float(device) == exact.dtype else exact.clamp(*_WEIGHTS_IN_FP32).float()).to(device)

@@ -18,9 +18,10 @@ from lingprobe.steering.published_rule import PublishedRule
 from lingprobe.steering.sampling import next_tokens
 from lingprobe.steering.settings import Settings
 from lingprobe.steering.strength_rule import StrengthRule
+from lingprobe_kernels.devices import widest_float
 
 # Plain rows that ride along go through the backward pass too, which is free only while memory sets the pace.
-_MOST_RIDING_ALONG = {"cpu": 10, "cuda": 64}
+_MOST_RIDING_ALONG_ON_A_CPU, _MOST_RIDING_ALONG_ON_A_GPU = 10, 64
 
 
 class Request(NamedTuple):
@@ -35,10 +36,10 @@ class Batch:
         self._decoder, self._settings = decoder, settings
         device, count = decoder.device, len(requests)
         # Each sample has a steered row in the cache and, after all of those, a plain one.
-        earlier = [request.context[:-1] for request in requests] * (2 if attributes else 1)
-        capacity = max(map(len, earlier)) + settings.length + 1
-        self._cache = decoder.new_cache([len(tokens) for tokens in earlier], capacity)
-        self._hidden_sum = decoder.prefill(self._cache, earlier)[:count]
+        contexts = [request.context for request in requests] * (2 if attributes else 1)
+        capacity = max(map(len, contexts)) + settings.length
+        self._cache = decoder.new_cache([len(tokens) - 1 for tokens in contexts], capacity)
+        self._hidden_sum = decoder.prefill(self._cache, contexts)[:count]
         self._steered, self._plain = slice(count), slice(count, None)
         self._perturbation: Perturbation | None = None
         if attributes:
@@ -48,9 +49,10 @@ class Batch:
             self._perturbation.tracker.begin([request.context for request in requests])
         self._last = torch.tensor([request.context[-1] for request in requests], device=device)
         self._seen = torch.zeros(count, decoder.vocabulary, dtype=torch.bool, device=device)
-        for seen, request in zip(self._seen, requests, strict=True):
-            seen[request.context] = True
-        self._draws = torch.from_numpy(numpy.stack([_stream(request, settings) for request in requests], 1)).to(device)
+        pairs = [(row, token) for row, request in enumerate(requests) for token in set(request.context)]
+        self._seen[tuple(self._last.new_tensor(pairs).T)] = True
+        draws = numpy.stack([_stream(request, settings) for request in requests], 1)
+        self._draws = torch.from_numpy(draws).to(widest_float(device)).to(device)
         self._time = torch.zeros(1, dtype=torch.long, device=device)
         self.tokens = torch.zeros(settings.length, count, dtype=torch.long, device=device)
         self.losses = self._hidden_sum.new_zeros(settings.length, settings.num_iterations * bool(attributes), count)
@@ -86,7 +88,7 @@ class Batch:
     def _first_passes(self, window: WindowGradient | None) -> tuple[Step, Step]:
         """The steered and the plain step. Few rows go together, so that the weights are read once for both."""
         step, rows = self._decoder.step, self._cache.rows
-        if len(self._last) > _MOST_RIDING_ALONG[self._decoder.device.type]:
+        if len(self._last) > (_MOST_RIDING_ALONG_ON_A_CPU if self._last.is_cpu else _MOST_RIDING_ALONG_ON_A_GPU):
             return step(self._last, rows(self._steered), window), step(self._last, rows(self._plain))
         with torch.set_grad_enabled(window is not None):
             both = step(self._last.repeat(2), self._cache, window)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lingprobe.backend import operations_for
 from lingprobe.errors import InputError
+from lingprobe.models.customised import model_state
 from lingprobe.models.decoder import Decoder, Step
 from lingprobe.models.kv_cache import KVCache
 from lingprobe.steering.attributes import Attributes
@@ -19,10 +20,11 @@ from lingprobe.steering.perturbation import Plain
 from lingprobe.steering.published_rule import PublishedRule
 from lingprobe.steering.settings import Settings
 from lingprobe.steering.spelling import Spelling
+from lingprobe_kernels.devices import HOST
 from lingprobe_kernels.matmul import full_precision
 
 _BAGS, _HEAD = 1, 2  # the bits of loss_type
-# Preparing a model takes as long as many calls. Each is kept while the model lives and its weights are unchanged.
+# Preparing a model takes as long as many calls. Each is kept while the model lives and is unchanged.
 _decoders: WeakKeyDictionary[Any, tuple[object, Decoder]] = WeakKeyDictionary()
 
 
@@ -94,8 +96,10 @@ def perturb_past(
 
 
 def _decoder(model: Any) -> Decoder:
-    state = [(p.data_ptr(), p.dtype, p.is_inference() or p._version) for p in model.parameters()]
+    # On a GPU the decoder shares every weight with the model, and so follows their values by itself.
+    state = model_state(model, with_values=model.device == HOST)
     if model not in _decoders or _decoders[model][0] != state:
+        _decoders.pop(model, None)  # before another takes as much memory
         _decoders[model] = state, Decoder(model, model.device, None, operations_for("auto", model.device))
     return _decoders[model][1]
 
@@ -119,6 +123,7 @@ def _own_copy(decoder: Decoder, past: Any, rows: int, spare: int) -> KVCache:
     length = int(past.get_seq_length())
     if not length or length + spare > decoder.context:
         raise InputError(f"the cache must hold 1 to {decoder.context - spare} entries, not {length}")
+    decoder.require_own_output(length + spare)
     cache = decoder.new_cache([length] * rows, length + spare)
     for entries, layer in zip(cache.entries[..., :length, :], past.layers, strict=True):
         if layer.keys.shape != entries.shape[1:]:

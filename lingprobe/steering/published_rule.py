@@ -20,7 +20,7 @@ class PublishedRule(Perturbation):
                     gradient += torch.autograd.grad(head_loss.sum(), leaf)[0]
             loss += head_loss.detach()
         if descend:
-            steered.logits.backward(gradient)
+            self.window.fill([steered.logits], [gradient])
             self._step()
         return loss
 

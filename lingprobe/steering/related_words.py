@@ -18,7 +18,8 @@ class Thesaurus:
         self._speller, self._table = speller, model.decoder.embeddings.weight.detach()
         # The embeddings' main axes tell how common a word is and how it is written, not what it means.
         rows = self._table[:: max(len(self._table) // _SAMPLED_ROWS, 1)].float()
-        leading = torch.linalg.eigh(rows @ rows.T).eigenvectors[:, -min(_MAIN_AXES, rows.shape[1] // 4) :]
+        vectors = torch.linalg.eigh((rows @ rows.T).cpu()).eigenvectors  # which Apple's GPUs lack
+        leading = vectors[:, -min(_MAIN_AXES, rows.shape[1] // 4) :].to(rows.device)
         self._axes = torch.nn.functional.normalize(leading.T @ rows)
         on_axes = (self._table @ self._axes.T.to(self._table.dtype)).float().square().sum(1)
         self._norms = (self._table.norm(dim=1).float().square() - on_axes).clamp_min(1e-6).sqrt()

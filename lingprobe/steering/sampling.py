@@ -31,5 +31,5 @@ def _penalised(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
 
 
 def _draw(weights: Tensor, draws: Tensor) -> Tensor:
-    running = weights.cumsum(1, dtype=torch.float64)
+    running = weights.cumsum(1, dtype=draws.dtype)
     return torch.searchsorted(running, draws[:, None] * running[:, -1:], right=True).clamp_max(weights.shape[1] - 1)

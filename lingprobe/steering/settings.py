@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,6 +11,13 @@ from lingprobe.errors import InputError, require_choice
 WINDOWS = ("oldest", "recent")
 # The defaults that differ from run_pplm.py's when `strength` sizes the steps.
 WITH_STRENGTH = {"num_iterations": 1, "window_length": 5, "gamma": 0.0, "kl_scale": 1.0, "gm_scale": 2.0}
+_ATTRIBUTES = "bag_of_words", "avoid", "discrim", "class_label", "discrim_weights", "discrim_meta", "steer_heads"
+_NAMES_IN_TRANSFORMERS = {
+    "max_new_tokens": "length",
+    "max_length": "length",
+    "do_sample": "sample",
+    "num_return_sequences": "num_samples",
+}
 
 
 def _number(default: float | None, meaning: str, least: float = 0, most: float = math.inf, above: bool = False) -> Any:
@@ -50,6 +58,11 @@ class Settings:
     @classmethod
     def of(cls, options: dict[str, Any], with_bags: bool = True) -> "Settings":
         """Options that are None count as not given."""
+        known = [option.name for option in fields(cls)]
+        for name in sorted(options.keys() - known):
+            meant = _NAMES_IN_TRANSFORMERS.get(name) or "".join(get_close_matches(name, [*known, *_ATTRIBUTES], 1))
+            advice = f"did you mean {meant}?" if meant else f"choose from {', '.join([*_ATTRIBUTES, *known])}"
+            raise InputError(f"unknown option {name!r}; {advice}")
         given = {name: value for name, value in options.items() if value is not None}
         if "stepsize" in given:
             return cls(**given)

@@ -13,12 +13,13 @@ from torch.nn import functional
 from lingprobe import defaults
 from lingprobe.errors import InputError
 from lingprobe.models.causal_model import open_causal_model
+from lingprobe.models.customised import model_state
 from lingprobe.steering.attributes import Attributes
 from lingprobe.steering.bags import Bag, BagSource, merged, read_bags
 from lingprobe.steering.batch import Request
 from lingprobe.steering.calibration import Calibration, calibrate
 from lingprobe.steering.chosen_heads import HeadList, head_mask
-from lingprobe.steering.generation import plan_batches, run_batch
+from lingprobe.steering.generation import require_room_for_samples, run_requests
 from lingprobe.steering.heads import HeadSource, head_for, open_head
 from lingprobe.steering.ranking import bag_scores, best
 from lingprobe.steering.related_words import Thesaurus
@@ -39,7 +40,7 @@ class _Job(NamedTuple):
 
 
 class Steerer:
-    """`Steerer(name or folder)`, or `Steerer(model, tokenizer)`, which leaves the model as it is.
+    """`Steerer(name or folder)`, or `Steerer(model, tokenizer)`, which leaves the model as it is, and follows it.
 
     With `distributed`, the ranks of a torchrun job share out the samples. All must make the same calls.
     """
@@ -57,9 +58,15 @@ class Steerer:
         self._team = team_for(distributed)
         device = self._team.own_device(device) if tokenizer is None and not isinstance(model, tuple) else device
         source = model if tokenizer is None else (model, tokenizer)
-        self._model = open_causal_model(source, device, dtype, backend, self._team)
-        self._decoder, self._speller = self._model.decoder, Speller(self._model)
+        self._open = partial(open_causal_model, source, device, dtype, backend, self._team)
+        self._watched = source[0] if isinstance(source, tuple | list) and source else None
+        self._prepare_model()
         self.tokenizer = self._model.tokenizer
+
+    @property
+    def backend(self) -> str:
+        """The back end that runs, which `auto` chose by the device and the machine."""
+        return self._decoder.operations.name
 
     def generate(
         self,
@@ -86,13 +93,14 @@ class Steerer:
                 on_text(text[len(streamed) :])
                 streamed = text
 
-        def watch(indices: list[int], steps: int, texts: list[list[int]]) -> None:
+        def watch(count: int, texts: dict[int, list[int]]) -> None:
             if on_progress:
-                on_progress(steps * len(texts))
-            if on_text and 0 in indices and job.settings.best_of == 1:
+                on_progress(count)
+            if on_text and 0 in texts and job.settings.best_of == 1:
                 # A token can end in the middle of a character.
-                stream(self._model.continuation(job.requests[0].context, texts[indices.index(0)]).rstrip("\ufffd"))
+                stream(self._model.continuation(job.requests[0].context, texts[0]).rstrip("\ufffd"))
 
+        self._follow_model()
         with torch.inference_mode(False), torch.no_grad(), full_precision(self._decoder.device):
             job = self._prepare(prompt, bag_of_words, discrim, class_label, **options)
             samples = self._winners(job, self._run(job, watch))
@@ -103,8 +111,31 @@ class Steerer:
 
     def check(self, *arguments: Any, **options: Any) -> None:
         """Raise what `generate` would for these prompts, attributes and options, but generate nothing."""
+        self._follow_model()
         with torch.inference_mode(False), full_precision(self._decoder.device):
             self._prepare(*arguments, **options)
+
+    def _prepare_model(self) -> None:
+        self._model = self._open()
+        self._decoder = self._model.decoder
+        self._state = None if self._watched is None else model_state(self._watched)
+
+    def _follow_model(self) -> None:
+        """The caller may have trained, edited or hooked their model since the last call."""
+        if self._watched is None:
+            return
+        if any(self._team.gather(model_state(self._watched) != self._state)):
+            self._state = None
+            for name in "_model", "_decoder":  # before their successors take as much memory
+                vars(self).pop(name, None)
+            self._forget_measures()
+            self._prepare_model()
+        elif self._decoder.is_customised:  # a hook's own state is out of sight
+            self._forget_measures()
+
+    def _forget_measures(self) -> None:
+        for name in "_speller", "_calibration", "_thesaurus":
+            vars(self).pop(name, None)
 
     def _prepare(
         self,
@@ -132,6 +163,7 @@ class Steerer:
             )
         elif class_label not in (None, -1, "-1"):  # run_pplm.py gives none as -1
             raise InputError("class_label needs an attribute head: give discrim")
+        require_room_for_samples(len(prompts), settings, steered=bool(bags or avoided or classifier))
         requests = self._requests(prompts, settings, looks_ahead=classifier is not None)
         mask = None if steer_heads is None else head_mask(steer_heads, self._decoder)
         unwanted = {entry.casefold() for entry in avoided}
@@ -147,6 +179,10 @@ class Steerer:
         if attributes and by_strength:
             attributes = replace(attributes, calibration=self._calibration)
         return _Job(prompts, requests, bags, avoided, attributes, settings)
+
+    @cached_property
+    def _speller(self) -> Speller:
+        return Speller(self._model)
 
     @cached_property
     def _calibration(self) -> Calibration:
@@ -167,26 +203,34 @@ class Steerer:
                     f"prompt {number} takes {len(context)} tokens, and length needs {needed} more, "
                     f"but the model's context holds {self._decoder.context}"
                 )
+            self._decoder.require_own_output(len(context) + needed)
             # A repeated prompt goes on counting, so that it gets new samples.
             requests += [Request(context, counts[tuple(context)] + sample) for sample in range(each)]
             counts[tuple(context)] += each
         return requests
 
-    def _run(self, job: _Job, watch: Callable[[list[int], int, list[list[int]]], None]) -> list[Sample]:
+    def _run(self, job: _Job, watch: Callable[[int, dict[int, list[int]]], None]) -> list[Sample]:
         settings, samples = job.settings, {}
         end_tokens = self._model.end_tokens if settings.stop_at_eos else set()
         if self._team.size > 1:
             self._team.require_same(prompts=job.requests, options=settings, attributes=job.attributes.facts())
         own = self._team.share(range(len(job.requests)))
-        for places in plan_batches(self._decoder, self._team.share(job.requests), settings):
-            indices = [own[place] for place in places]
-            batch = [job.requests[index] for index in indices]
-            results = run_batch(self._decoder, batch, job.attributes, settings, end_tokens, partial(watch, indices))
-            for index, request, (token_ids, loss, push) in zip(indices, batch, results, strict=True):
-                prompt = job.prompts[index // (settings.num_samples * settings.best_of)]
-                text, steered = self._model.continuation(request.context, token_ids), bool(job.attributes)
-                pieces, name = self._speller.pieces(request.context, token_ids, text), self._decoder.name
-                samples[index] = Sample(prompt, text, token_ids, steered, loss, name, settings.chat, pieces, push)
+
+        def watch_own(count: int, texts: dict[int, list[int]]) -> None:
+            watch(count, {own[place]: text for place, text in texts.items()})
+
+        results = run_requests(
+            self._decoder, self._team.share(job.requests), job.attributes, settings, end_tokens, watch_own
+        )
+        for place, (token_ids, loss, push) in results:
+            index = own[place]
+            context, prompt = (
+                job.requests[index].context,
+                job.prompts[index // (settings.num_samples * settings.best_of)],
+            )
+            text, steered = self._model.continuation(context, token_ids), bool(job.attributes)
+            pieces, name = self._speller.pieces(context, token_ids, text), self._decoder.name
+            samples[index] = Sample(prompt, text, token_ids, steered, loss, name, settings.chat, pieces, push)
         samples = dict(ChainMap(*self._team.gather(samples)))
         return [samples[index] for index in sorted(samples)]
 

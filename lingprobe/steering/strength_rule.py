@@ -14,6 +14,7 @@ from lingprobe.steering.calibration import Calibration
 from lingprobe.steering.fusion import fuse_within_budget
 from lingprobe.steering.perturbation import Perturbation, Plain
 from lingprobe.steering.settings import Settings
+from lingprobe_kernels.devices import widest_float
 
 # At strength 1, found by trial on the measures of bench/steering_quality.py.
 # A bag's pressure is the nats that a step adds. It climbs by a factor for every token without one of its entries.
@@ -77,7 +78,7 @@ class StrengthRule(Perturbation):
             gradients.append(-lift[:, None] * self._direction)
             drop += lift.square()
         if steered.logits.requires_grad:
-            torch.autograd.backward(outputs, gradients)
+            self.window.fill(outputs, gradients)
             self._step_down_by(drop / self._settings.num_iterations)
         return loss
 
@@ -95,9 +96,10 @@ class StrengthRule(Perturbation):
     def _step_down_by(self, drop: Tensor) -> None:
         self._rule.stepsizes.zero_()
         self._step()  # only measures the norms
-        lengths = self.norms.double() ** (1 - self._settings.gamma)  # of each layer's step, at a size of 1
+        # Of each layer's step, at a size of 1.
+        lengths = self.norms.to(widest_float(drop.device)) ** (1 - self._settings.gamma)
         sizes = torch.minimum(drop / (lengths * self.norms).sum(0), _LONGEST_STEP / lengths.norm(dim=0))
-        self._rule.stepsizes.copy_(sizes.clamp_max(torch.finfo(torch.float32).max))
+        self._rule.stepsizes.copy_(sizes.clamp_max(torch.finfo(torch.float32).max).nan_to_num(0.0))
         self._step()
 
 
@@ -107,5 +109,6 @@ def _unit_direction(attributes: Attributes, states: Tensor) -> Tensor:
     with torch.enable_grad():
         state = states[:1].clone().requires_grad_()
         logits = attributes.classifier(state)[0]
-        direction = torch.autograd.grad(logits[attributes.class_index] - logits.mean(), state)[0][0].double()
-    return (direction / (states.double() @ direction).std()).nan_to_num(0.0, 0.0, 0.0).float()
+        direction = torch.autograd.grad(logits[attributes.class_index] - logits.mean(), state)[0][0]
+    direction = direction.to(widest_float(states.device))
+    return (direction / (states.to(direction.dtype) @ direction).std()).nan_to_num(0.0, 0.0, 0.0).float()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lingprobe_kernels.cache_attention.reference import window_positions
+from lingprobe_kernels.devices import widest_float
 
 LEAST_NORM = 1e-15
 # With gamma above 1, a vanishing gradient asks for an unbounded step. No step is longer than this.
@@ -33,8 +34,10 @@ def kv_step(cache: Tensor, gradient: Tensor, lengths: Tensor, norms: Tensor, rul
     mask = torch.where((lengths[:, None] > size) & rule.decay, ramp, 1.0) * (positions < lengths[:, None])
     scales = rule.scales[:, :, None, :, None, None]
     masked = gradient * mask[:, None, :, None] * scales
-    present = masked.double().square().sum((1, 3, 4, 5)).sqrt().float() + LEAST_NORM
+    wide = widest_float(cache.device)
+    present = masked.to(wide).square().sum((1, 3, 4, 5)).sqrt().float() + LEAST_NORM
     norms.copy_(torch.maximum(norms, present) if rule.running_max else present)
-    factors = torch.minimum(rule.stepsizes / norms.double() ** rule.gamma, LONGEST_STEP / norms).float()
+    factors = torch.minimum(rule.stepsizes / norms.to(wide) ** rule.gamma, LONGEST_STEP / norms).float()
+    factors = factors.masked_fill(rule.stepsizes == 0, 0)  # in fp32 the power can be 0 too
     steps = masked * scales * -factors[:, None, :, None, None, None]
     cache.scatter_add_(4, positions[:, None, :, None].expand_as(steps), steps)

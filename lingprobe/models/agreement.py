@@ -1,0 +1,132 @@
+"""Trials that show whether our way of running a model gives the model's own output."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lingprobe.errors import InputError
+from lingprobe.models.forward_pass import ForwardPass
+from lingprobe.models.kv_cache import attend_to_texts
+from lingprobe_kernels.cache_attention.reference import Scoring, attend
+from lingprobe_kernels.devices import HOST
+from lingprobe_kernels.matmul import full_precision
+
+TOLERANCE = 2e-3  # of `distance`, for the rounding of fp32
+_TRIAL_WINDOW = 3
+_LOWEST_LOG_PROBABILITY = -50.0  # lest a banned token outweigh all the others
+_COLUMNS_AT_ONCE = 8192
+_NARROW = torch.float16, torch.bfloat16
+
+
+def require_own_output(plain: ForwardPass, length: int) -> None:
+    """Decoding the last of `length` tokens over a cache, in a batch, must give what the model gives for the text."""
+    model = plain.model
+    tokens = trial_tokens(model, length)[None]
+    try:
+        with in_fp32(model), nullcontext() if plain.is_customised else _short_window(model.config):
+            found, expected = _decoded(plain, tokens), _own(plain, tokens)
+            error = distance(found, expected)
+            # A hook that adds noise does not agree with itself either.
+            is_wrong = error > TOLERANCE and error > 3 * distance(_own(plain, tokens), expected)
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as failure:  # a user's code can raise anything
+        raise InputError(
+            f"unsupported architecture: the model's forward, with its hooks, fails on {length} trial tokens, whole or "
+            f"one at a time ({type(failure).__name__}: {failure})"
+        ) from failure
+    if is_wrong:
+        raise InputError(
+            f"unsupported architecture: on {length} tokens, decoding over a causal cache misses the model's own logits "
+            f"by {error:.1%}. A hook, a wrapped forward, a subclass or a setting changes its attention, or mixes "
+            "positions or samples"
+        )
+
+
+def trial_tokens(model: Any, count: int) -> Tensor:
+    table, generator = model.get_input_embeddings().weight, torch.Generator(HOST).manual_seed(0)
+    return torch.randint(len(table), (count,), generator=generator, device=HOST).to(table.device)
+
+
+def distance(found: Tensor, expected: Tensor) -> float:
+    """The root mean square of the difference, over the standard deviation of what is expected."""
+    return float((found - expected).square().mean().sqrt() / expected.std())
+
+
+@contextmanager
+def in_fp32(model: Any) -> Iterator[None]:
+    """Rounding to 16 bits moves logits as far as a lost window does, so weights are widened as they are used."""
+    is_narrow = any(weight.dtype in _NARROW for weight in model.parameters())
+    with torch.no_grad(), full_precision(model.device), _Widening() if is_narrow else nullcontext():
+        yield
+
+
+def _own(plain: ForwardPass, tokens: Tensor) -> Tensor:
+    last = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(plain.model.forward).parameters else {}
+    mask = torch.ones_like(tokens)
+    with plain.own_attention():
+        output = plain.model(input_ids=tokens, attention_mask=mask, use_cache=False, return_dict=True, **last)
+    return _log_probabilities(output.logits)
+
+
+def _decoded(plain: ForwardPass, tokens: Tensor) -> Tensor:
+    earlier: dict[int, Tensor] = {}
+    positions = torch.arange(tokens.shape[1], device=tokens.device)
+
+    def store(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        earlier[layer] = torch.stack([key, value])[:, :, :, :-1]
+        return attend_to_texts(layer, query, key, value, scoring)
+
+    def recall(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        keys, values = torch.cat([earlier[layer].expand(-1, 2, -1, -1, -1), torch.stack([key, value])], 3)
+        return attend(query, keys, values, positions.flip(0)[None], scoring).transpose(1, 2)
+
+    plain(tokens, positions[None], store)
+    output = plain(tokens[:, -1:].repeat(2, 1), positions[-1:].repeat(2, 1), recall, with_logits=True)
+    return _log_probabilities(plain.logits(output))
+
+
+def _log_probabilities(logits: Tensor) -> Tensor:
+    return logits[:, -1].float().log_softmax(1).clamp_min(_LOWEST_LOG_PROBABILITY)
+
+
+@contextmanager
+def _short_window(config: Any) -> Iterator[None]:
+    """transformers' own code treats every size of window alike, so a few tokens show which layers have one."""
+    if not (window := getattr(config, "sliding_window", None)):
+        yield
+        return
+    config.sliding_window = _TRIAL_WINDOW
+    try:
+        yield
+    finally:
+        config.sliding_window = window
+
+
+class _Widening(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which spares importing it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.is_view or func._schema.is_mutable:
+            return func(*args, **kwargs or {})
+        # The two tables of the vocabulary are too large to widen whole.
+        if func is torch.ops.aten.embedding.default:
+            return _widened(func(*args, **kwargs or {}))
+        if func is torch.ops.aten.mm.default:
+            return torch.cat([func(*_widened([args[0], part])) for part in args[1].split(_COLUMNS_AT_ONCE, 1)], 1)
+        return func(*_widened(args), **{name: _widened(value) for name, value in (kwargs or {}).items()})
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in _NARROW else value
+    if isinstance(value, list | tuple):
+        return [_widened(item) for item in value]
+    return torch.float32 if value in _NARROW else value
