@@ -16,6 +16,7 @@ from lingprobe.files import require_writable
 from lingprobe.models.language_model import ModelSource, device_for, open_model
 from lingprobe.models.loading import DeviceMap
 from lingprobe.models.model_file import is_model_file
+from lingprobe.models.signature import Signature, model_signatures
 from lingprobe.probing.ablation import LOSS_TASK
 from lingprobe.probing.labels import TaskOptions
 from lingprobe.probing.material import Files, Sequences
@@ -27,6 +28,7 @@ from lingprobe.report.folder import require_report_folder
 from lingprobe.report.report import Report
 from lingprobe.solvers.settings import Settings
 from lingprobe.team import team_for
+from lingprobe_kernels.devices import fitting_device
 
 
 def probe(
@@ -50,6 +52,7 @@ def probe(
     valence: Sequence[str | Path] | None = None,
     spacy_model: str | Path = defaults.SPACY_MODEL,
     ckpt: str | Path | None = None,
+    signature: str | None = None,
     seqs: int | None = None,
     out: str | Path | None = None,
     device: str | torch.device | None = None,
@@ -66,7 +69,8 @@ def probe(
 
     `data` and `test` are CoNLL-U, plain text (.txt) or labelled texts (.tsv, .csv). Without `test`, a quarter of
     `data` is held out. Without `data`, a slot-stack model reads its own shards and any other the built-in sample.
-    With `out`, the report is also saved to that folder. docs/probing.md explains each option, and
+    With `out`, the report is also saved to that folder. With a `signature` from an earlier report's page, any other
+    weights than that report's are refused. docs/probing.md explains each option, and
     docs/scale.md `memory`, `cache`, `device_map` and `distributed`, with which every rank must make this call.
     """
     arguments = dict(locals())
@@ -93,7 +97,8 @@ def probe(
     resources = Resources(parse_size(memory), None if cache is None else Path(cache), team)
     if not isinstance(model, tuple | list) and device_map is None:
         device = team.own_device(device)
-    operations_for(backend, device_for(model, device))
+    operations_for(backend, fitting_device(device_for(model, device)))
+    expected = None if signature is None else Signature.parse(signature)
     out, stages = out if team.rank == 0 else None, shown_progress if progress and team.rank == 0 else hidden_progress
     if out is not None:
         require_report_folder(Path(out), [*plan.tasks, *[LOSS_TASK] * sweep])
@@ -103,12 +108,20 @@ def probe(
     opened = open_model(
         model, device, dtype, checkpoint=ckpt, with_loss=bool(ablated or sweep), seed=int(seed), device_map=device_map
     )
-    plan.layers_of(opened.anatomy)  # before any text is annotated
+    probed_layers = plan.layers_of(opened.anatomy)  # before any text is annotated
+    if expected and not expected.matches(model_signatures(opened, like=expected).final, exactly=True):
+        raise InputError(
+            f"{opened.name} is not the model with this signature: give the weights that the report was made with, "
+            "or leave the signature out"
+        )
     material = corpus.material(opened, pool, seed)
     findings = run_study(opened, material, plan, resources, stages)
-    used = {"pool": pool, "device": opened.network.device, "dtype": opened.network.dtype}
-    used["model"] = opened.name if isinstance(model, tuple | list) else model
-    report = Report(opened.name, material.name, findings, arguments | used)
+    used: dict[str, object] = {"tasks": plan.tasks, "layers": probed_layers, "controls": plan.controls, "pool": pool}
+    used |= {"device": opened.network.device, "dtype": opened.network.dtype}
+    if isinstance(corpus, Sequences) and seqs is None:
+        used["seqs"] = defaults.SEQUENCES
+    ran_on = operations_for(backend, fitting_device(opened.network.device)).name
+    report = Report(opened.name, material.name, findings, arguments | used, ran_on)
     if out is not None:
         report.save(out)
     return report

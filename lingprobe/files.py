@@ -76,6 +76,20 @@ def staged(folder: Path) -> Iterator[Path]:
                 folder.rmdir()
 
 
+@contextmanager
+def new_folder(choices: Iterable[Path]) -> Iterator[Path]:
+    """Yields the first that does not exist. Making it is the test, so two processes never get the same one."""
+    for folder in choices:
+        with _explained(folder), suppress(FileExistsError):
+            folder.mkdir()
+            break
+    try:
+        yield folder
+    finally:
+        if not any(folder.iterdir()):
+            folder.rmdir()
+
+
 def _move_all(source: Path, target: Path) -> None:
     try:
         for file in sorted(source.iterdir()):

@@ -15,8 +15,8 @@ def write_tensors(path: Path, kind: str, version: str, tensors: dict[str, Tensor
     write_whole(path, save(on_host, facts | {"format": kind, "format_version": version}))
 
 
-def read_tensors(path: Path, kind: str, version: str, otherwise: str) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and the metadata. `otherwise` says what is wrong with a file of another kind."""
+def read_tensors(path: Path, kind: str, newest: str, otherwise: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the metadata, of any version up to `newest`. `otherwise` says what is wrong with another kind."""
     try:
         with safe_open(path, framework="pt") as file:
             facts, tensors = file.metadata() or {}, {name: file.get_tensor(name).clone() for name in file.offset_keys()}
@@ -24,6 +24,6 @@ def read_tensors(path: Path, kind: str, version: str, otherwise: str) -> tuple[d
         raise InputError(f"cannot read {path} as a safetensors file: {error}") from error
     if facts.get("format") != kind:
         raise InputError(f"{path} {otherwise}")
-    if (found := facts.get("format_version")) != version:
-        raise InputError(f"{path} has format version {found}, but this lingprobe reads {version}; upgrade it")
+    if (found := facts.get("format_version")) not in map(str, range(1, int(newest) + 1)):
+        raise InputError(f"{path} has format version {found}, but this lingprobe reads up to {newest}; upgrade it")
     return tensors, facts

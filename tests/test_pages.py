@@ -1,7 +1,9 @@
 """report.html and the page of samples, read back as a browser would."""
 
+import json
 import re
 import shlex
+from dataclasses import fields
 from html.parser import HTMLParser
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,14 +11,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 from tiny_models import tiny_model, tiny_tokenizer
-from tiny_steering import WORDS
+from tiny_steering import HEAD, WORDS
 
-from lingprobe import Sample, SamplePage, probe
+from lingprobe import AttributeHead, Sample, SamplePage, probe
 from lingprobe.cli.main import main
 from lingprobe.corpus.conllu import read_conllu
 from lingprobe.probing.structure import ExampleTree
 from lingprobe.report.html.trees import tree_drawing
 from lingprobe.steering.samples import load_samples
+from lingprobe.steering.settings import Settings
 
 MARKUP = "<script>alert(1)</script>\"'><img src=x>{{7*7}}"
 
@@ -147,7 +150,7 @@ def test_small_studies_and_users_markup(treebank, tmp_path, options):
     page = Page((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert page.find("h1")[0].text == page.find("title")[0].text == f"Probes of {MARKUP}\\x1b"
     assert "on <b>.conllu" in page.find("p")[0].text
-    assert "did not converge" in page.find("note")[0].text
+    assert any("did not converge" in note.text for note in page.find("note"))
 
 
 def test_words_are_marked_across_tokens_and_pushes_shown():
@@ -173,3 +176,27 @@ def test_the_steer_command_writes_its_page(tiny_folder, tmp_path, monkeypatch):
     assert page.find("h2")[0].text == page.find("opening")[0].text == MARKUP
     pushes = [float(span.facts["data-tip"].split()[0]) for span in page.find("span") if "data-tip" in span.facts]
     assert sum(pushes) == pytest.approx(sum(steered.push), abs=0.03)
+
+
+def test_the_page_and_the_file_of_samples_list_what_was_used(tiny_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    AttributeHead(HEAD.weight, HEAD.bias, HEAD.classes, default_class=1).save("head")
+    line = "-D head --steer-heads 1,2 2,1 --length 2 --device cpu --html page.html --out out"
+    assert main(["steer", "-M", str(tiny_folder), *line.split()]) == 0
+    stored = json.loads(Path("out").read_text().splitlines()[-1])["settings"]
+    listed = Page(Path("page.html").read_text(encoding="utf-8")).find("keys")[-1].text
+    assert listed == "".join(f"{name} {value}" for name, value in stored.items())
+    used = {"kl_scale": 0, "strength": 1, "class_label": "b", "steer_heads": "1,2 2,1", "model": str(tiny_folder)}
+    assert stored.items() >= (used | {"device": "cpu", "dtype": "float32", "backend": "numba"}).items()
+    assert {option.name for option in fields(Settings)} - set(stored) == {"stepsize"}
+    assert "with the numba back end" in capsys.readouterr().out
+
+
+def test_the_report_names_the_back_end_that_ran_and_spells_out_its_defaults(tiny_folder, treebank, capsys):
+    report = probe(tiny_folder, treebank[1], heads=False, l2=0.1, resamples=0, device="cpu")
+    report.show()
+    page = Page(report._repr_html_())
+    assert (report.backend, page.find("dd")[0].text) == ("numba", "numba")
+    assert "Ran on cpu in float32, with the numba back end" in capsys.readouterr().out
+    options = {span.text for span in page.find("span")}
+    assert options >= {"--backend auto", "--tasks pos,pos-ambiguous,depth,identity", "--layers 0,1,2", "--pool last"}

@@ -33,7 +33,7 @@ def test_the_default_job(tiny_folder, capsys):
     table = pandas.read_csv("lingprobe-results/results.csv")
     probes = table[table.condition == "probe"]
     assert not table.duplicated(KEY).any()
-    assert set(table.condition) == {"probe", "majority", "lookup", "position"}
+    assert set(table.condition) - {"ceiling"} == {"probe", "majority", "lookup", "position"}
     assert table[table.condition != "probe"][["layer", "head", "l2"]].isna().all(axis=None)
     assert len(probes) == (3 + 2 * 3) * 8
     assert (probes.converged.all(), probes.l2.gt(0).all(), set(probes["head"].dropna())) == (True, True, {1, 2, 3})

@@ -2,12 +2,12 @@
 
 import argparse
 import os
-from dataclasses import fields
+from dataclasses import asdict, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lingprobe import defaults
+from lingprobe import __version__, defaults
 from lingprobe.cli.shared_options import add_machine_options
 from lingprobe.corpus.text_files import read_lines
 from lingprobe.errors import InputError
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _VERBOSITIES = ("quiet", "regular", "verbose", "very_verbose")
 _FILES = ("prompts", "discrim", "discrim_weights", "discrim_meta", "samples")
 _FILE_LISTS = ("bag_of_words", "avoid", "held_out")
+_ATTRIBUTE_OPTIONS = ("bag_of_words", "avoid", "discrim", "discrim_weights", "discrim_meta", "top_heads", "heads_task")
 
 
 class Joined(argparse.Action):
@@ -95,9 +96,10 @@ class Generation:
         self._options = options
         self._chosen = {option.name: options[option.name] for option in fields(Settings)}
         self._chosen["sample"] |= options["num_samples"] > 1 or options["best_of"] > 1
-        self.settings, self.prompts = Settings.of(self._chosen), _prompts(options)
         self.words = merged(read_bags(options["bag_of_words"]))
-        self.is_steered = bool(self.words or read_bags(options["avoid"]) or options["discrim"] is not None)
+        with_bags = bool(self.words or read_bags(options["avoid"]))
+        self.settings, self.prompts = Settings.of(self._chosen, with_bags), _prompts(options)
+        self.is_steered = with_bags or options["discrim"] is not None
         self.verbosity = 0 if is_follower() else _VERBOSITIES.index(options["verbosity"])
         if options["no_cuda"] and options["device"] not in (None, "cpu"):
             raise InputError(f"--no_cuda contradicts --device {options['device']}")
@@ -121,6 +123,23 @@ class Generation:
 
     def steered(self, **callbacks: Any) -> list[Sample]:
         return self._steerer.generate(self.prompts, **self._attributes, **self._chosen, **callbacks)
+
+    def used_settings(self) -> dict[str, Any]:
+        """All that shaped the samples, with each default and each automatic choice as it turned out."""
+        from lingprobe.report.provenance import spelled
+        from lingprobe.steering.heads import head_for
+
+        options, decoder, attributes = self._options, self._steerer._decoder, self._attributes
+        used = {"model": options["pretrained_model"]} | {name: options[name] for name in _ATTRIBUTE_OPTIONS}
+        if attributes["discrim"] is not None:
+            head = head_for(attributes["discrim"], decoder)
+            index = head.class_index(options["class_label"])
+            used["class_label"] = next((name for name, own in head.classes.items() if own == index), index)
+        if heads := attributes["steer_heads"]:
+            used["steer_heads"] = " ".join(own if isinstance(own, str) else "{},{}".format(*own) for own in heads)
+        machine = {"device": decoder.device, "dtype": decoder._weight_dtype, "backend": decoder.operations.name}
+        used |= asdict(self.settings) | {name: spelled(value) for name, value in machine.items()}
+        return {name: value for name, value in used.items() if value is not None} | {"lingprobe": __version__}
 
     @cached_property
     def _steerer(self) -> "Steerer":

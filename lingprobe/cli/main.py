@@ -2,10 +2,10 @@
 
 import argparse
 import io
-import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from typing import Any, NoReturn
 
 from lingprobe import __version__
@@ -13,6 +13,10 @@ from lingprobe.cli import apply, evaluate, probe, steer, train_head
 from lingprobe.errors import InputError
 from lingprobe.launch import is_follower, is_one_of_several
 from lingprobe.printable import printable
+from lingprobe.streams import discard_rest, lenient
+
+_OUT_OF_GPU_MEMORY = "the GPU ran out of memory; free some, or use a 16-bit --dtype, a smaller model or --device cpu"
+_OUT_OF_HOST_MEMORY = "the machine ran out of memory; free some, or use a 16-bit --dtype, a smaller model or less text"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,21 +40,40 @@ def command_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    try:
-        options = vars(command_parser().parse_args(arguments))
-        run = options.pop("run")
+    with redirect_stderr(lenient(sys.stderr)), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: _say("warning", message)
+        try:
+            _run(vars(command_parser().parse_args(arguments)))
+        except InputError as error:
+            _say("error", error)
+            return 2
+        except BrokenPipeError:
+            discard_rest(sys.stdout)
+            return 1
+        except (RuntimeError, MemoryError) as error:
+            import torch
+
+            if not isinstance(error, torch.OutOfMemoryError | MemoryError):
+                raise
+            _say("error", _OUT_OF_HOST_MEMORY if isinstance(error, MemoryError) else _OUT_OF_GPU_MEMORY)
+            return 1
+    return 0
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"lingprobe: {kind}: {printable(str(message))}", file=sys.stderr)
+
+
+def _run(options: dict[str, Any]) -> None:
+    run = options.pop("run")
+    # With no file to write, the work may as well end when its reader does.
+    writes_files = run is probe.run or options.get("out") or options.get("html")
+    with redirect_stdout(lenient(sys.stdout) if writes_files or sys.stdout is None else sys.stdout):
         if is_one_of_several() and run in (probe.run, steer.run, evaluate.run):
             _run_as_a_rank(run, options)
         else:
             run(**options)
-    except InputError as error:
-        print(f"lingprobe: error: {printable(str(error))}", file=sys.stderr)
-        return 2
-    except BrokenPipeError:
-        # The reader has gone. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    return 0
+        sys.stdout.flush()
 
 
 def _run_as_a_rank(run: Callable[..., None], options: dict[str, Any]) -> None:

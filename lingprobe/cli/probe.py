@@ -4,11 +4,16 @@ import argparse
 import itertools
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lingprobe import defaults
 from lingprobe.cli.shared_options import add_machine_options, penalty
+from lingprobe.files import new_folder, require_writable
+from lingprobe.launch import is_follower
 from lingprobe.printable import printable
+
+if TYPE_CHECKING:
+    from lingprobe.report.report import Report
 
 SUMMARY = "fit linear probes on every layer and attention head"
 _DEFAULT_FOLDER = "lingprobe-results"
@@ -53,6 +58,7 @@ def _add_inputs(group: Any) -> None:
         help=f"sequences from a slot-stack model's shards (default: {defaults.SEQUENCES})",
     )
     add_source_options(group)
+    add("--signature", metavar="TEXT", help="from a report's page: refuse any other weights than it was made with")
 
 
 def _add_probes(group: Any) -> None:
@@ -96,7 +102,7 @@ def _add_resources(group: Any) -> None:
     add(
         "--memory",
         metavar="SIZE",
-        help="for activations, such as 3GB; the rest go to disk (default: 60%% of what is free)",
+        help="for all that grows with the text, such as 3GB; the rest goes to disk (default: 60%% of what is free)",
     )
     add("--cache", metavar="DIR", help="keep the activations there, for later runs and to resume a killed one")
     add(
@@ -111,8 +117,13 @@ def run(layers: list[list[int] | None] | None, out: str | None, **options: Any) 
     from lingprobe.api import probe
 
     chosen = None if layers is None or None in layers else [layer for part in layers for layer in part or ()]
-    folder = out or _unused_folder()
-    probe(layers=chosen, out=folder, progress=True, distributed=True, **options).show()
+    if not out:
+        require_writable(Path())
+    report = probe(layers=chosen, out=out or None, progress=True, distributed=True, **options)
+    if is_follower():
+        return
+    folder = out or _save_in_a_new_folder(report)
+    report.show()
     print(
         f"\nWrote results.csv, report.html, probes.safetensors and a heatmap for each task to {printable(str(folder))}"
     )
@@ -130,7 +141,9 @@ def _layers(text: str) -> list[int] | None:
     return layers
 
 
-def _unused_folder() -> Path:
+def _save_in_a_new_folder(report: "Report") -> Path:
     """So that a second run never overwrites the first."""
     names = itertools.chain([_DEFAULT_FOLDER], (f"{_DEFAULT_FOLDER}-{number}" for number in itertools.count(2)))
-    return next(path for path in map(Path, names) if not path.exists())
+    with new_folder(map(Path, names)) as folder:
+        report.save(folder)
+    return folder

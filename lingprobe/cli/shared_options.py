@@ -10,7 +10,7 @@ def add_machine_options(parser: argparse.ArgumentParser) -> None:
 
 def add_device_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--device", help="cpu, cuda, cuda:N or mps (default: a GPU if there is one)")
     add("--dtype", help="fp32, bf16, fp16 or fp64 (default: fp32 on a CPU, the checkpoint's own on a GPU)")
 
 

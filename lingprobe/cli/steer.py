@@ -3,19 +3,16 @@
 import argparse
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lingprobe import __version__
 from lingprobe.cli.generation import Generation, add_generation_options
 from lingprobe.errors import InputError
 from lingprobe.steering.samples import Sample, opening, save_samples
 
 SUMMARY = "generate text steered toward a topic or a class (PPLM)"
 _LOOPING_BELOW = 0.5  # of distinct trigrams
-_ON_THE_PAGE = ("bag_of_words", "avoid", "discrim", "class_label", "steer_heads", "top_heads", "heads_task", "dtype")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +30,10 @@ def run(**options: Any) -> None:
     job.prepare()
 
     from lingprobe.progress import hidden_progress, shown_progress
+    from lingprobe.report.provenance import machine_line
     from lingprobe.report.samples import SamplePrinter
 
-    settings = job.settings
+    settings, used = job.settings, job.used_settings()
     printer = SamplePrinter(job.words if options["colorama"] else [], loss_detail=max(job.verbosity - 1, 0))
     waiting: list[tuple[str, Sample]] = []
 
@@ -54,21 +52,16 @@ def run(**options: Any) -> None:
     samples = generate("Plain sample", partial(job.plain, plain_count), plain_count)
     if job.is_steered:
         samples += generate("Steered sample", job.steered, settings.num_samples * settings.best_of)
-    # Before a batch is printed, so that a closed pipe cannot lose it.
     if options["out"] is not None:
-        save_samples(Path(options["out"]), samples)
+        save_samples(Path(options["out"]), samples, used)
     if options["html"] is not None:
-        _save_page(samples, job, options)
+        from lingprobe.report.html.sample_page import SamplePage
+
+        SamplePage(samples, options["bag_of_words"], options["avoid"], settings=used).save(options["html"])
     for title, sample in waiting:
         printer.start(title, opening(sample.prompt, sample.chat) + sample.text)
         printer.finish(sample)
+    if job.verbosity:
+        print(machine_line(used["backend"], used["device"], used["dtype"]))
     if job.verbosity and not settings.sample and any(sample.distinct(3) < _LOOPING_BELOW for sample in samples):
         print("Greedy text tends to repeat itself; add --sample for more varied text.", file=sys.stderr)
-
-
-def _save_page(samples: list[Sample], job: Generation, options: dict[str, Any]) -> None:
-    from lingprobe.report.html.sample_page import SamplePage
-
-    settings = {name: options[name] for name in _ON_THE_PAGE} | asdict(job.settings) | {"lingprobe": __version__}
-    given = {name: value for name, value in settings.items() if value is not None}
-    SamplePage(samples, options["bag_of_words"], options["avoid"], settings=given).save(options["html"])

@@ -1,11 +1,12 @@
-"""Telling one model from another: exactly, by what it is made of, and roughly, by what it computes."""
+"""What a cache, and the ranks of a job, know a model by: all that it is made of, and its states on a long input."""
 
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +17,9 @@ from lingprobe.models.encoding import Window
 from lingprobe.models.language_model import LanguageModel
 from lingprobe.models.spread import weights_at_hand
 
-_TRIAL_TOKENS = range(200, 208)
 _STRETCHES = 32
 _BESIDE_THE_POINT = ("_name_or_path", "transformers_version", "architectures", "dtype")
+_digests: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
 
 
 def digest(*facts: object) -> str:
@@ -28,16 +29,25 @@ def digest(*facts: object) -> str:
 
 def model_digest(network: Any) -> str:
     """Of every weight, the precision, the configuration and the source code. Names and places do not count."""
-    hasher = xxh3_128(str(network.dtype).encode())
-    for part in chain(_configuration(network), _sources(network), *map(_weights, network.modules())):
-        hasher.update(part)
-    return hasher.hexdigest()
+    return _digests_of(network)[0]
 
 
-def trial_states(model: LanguageModel, layer: int) -> Tensor:
-    """What a layer makes of a short, fixed input: [width], on the host."""
-    count = min(len(_TRIAL_TOKENS), model.anatomy.positions or sys.maxsize)
-    return _means(model, layer, _TRIAL_TOKENS[:count], [range(count - 1, count)])[0]
+def run_digests(model: LanguageModel) -> list[str]:
+    """That of the network, then of the whole with any next-token head. A run's own copy is read only once."""
+    if model.network not in _digests:
+        _digests[model.network] = _digests_of(model.network, *([model.loss.network] if model.loss else []))
+    return _digests[model.network]
+
+
+def _digests_of(*networks: Any) -> list[str]:
+    """The last of them holds the others."""
+    hashers = [xxh3_128(b"".join([str(own.dtype).encode(), *_configuration(own), *_sources(own)])) for own in networks]
+    members = [set(own.modules()) for own in networks]
+    for module in networks[-1].modules():
+        for part in _weights(module):
+            for hasher in compress(hashers, (module in own for own in members)):
+                hasher.update(part)
+    return [hasher.hexdigest() for hasher in hashers]
 
 
 def long_trial_states(model: LanguageModel, longest_window: int) -> Tensor:
@@ -45,15 +55,16 @@ def long_trial_states(model: LanguageModel, longest_window: int) -> Tensor:
     count = min(1 << (longest_window - 1).bit_length(), model.anatomy.positions or sys.maxsize)
     step = -(-count // _STRETCHES)
     spans = [range(start, min(start + step, count)) for start in range(0, count, step)]
-    return _means(model, len(model.anatomy.blocks), [32 + place * 37 % 211 for place in range(count)], spans)
+    return span_states(model, [len(model.anatomy.blocks)], [32 + place * 37 % 211 for place in range(count)], spans)[0]
 
 
-def _means(model: LanguageModel, layer: int, token_ids: Sequence[int], spans: list[range]) -> Tensor:
-    anatomy = model.anatomy
+def span_states(model: LanguageModel, layers: list[int], token_ids: Sequence[int], spans: list[range]) -> list[Tensor]:
+    """For each layer, its mean over each span: [spans, width], on the host."""
+    anatomy, device = model.anatomy, model.network.device
     window = Window([token % anatomy.vocabulary for token in token_ids], list(range(len(spans))), spans)
-    states = torch.empty(len(spans), anatomy.width, dtype=torch.float32, device=model.network.device)
-    capture_into(model.network, anatomy, [window], {Site(layer): states})
-    return states.cpu()
+    states = {Site(k): torch.empty(len(spans), anatomy.width, dtype=torch.float32, device=device) for k in layers}
+    capture_into(model.network, anatomy, [window], states)
+    return [states[Site(layer)].cpu() for layer in layers]
 
 
 def are_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:

@@ -9,13 +9,14 @@ from typing import Any
 from torch import Tensor
 
 from lingprobe.errors import InputError
+from lingprobe.models.signature import Signature, Signatures
 from lingprobe.probing.scores import Cell
 from lingprobe.probing.structure import TreeProbes, TreeTask
 from lingprobe.solvers.grid import ProbeGrid
 from lingprobe.tensor_files import read_tensors, write_tensors
 
 FILE_NAME = "probes.safetensors"
-_FORMAT, _VERSION = "lingprobe-probes", "1"
+_FORMAT, _VERSION = "lingprobe-probes", "2"
 
 
 @dataclass(frozen=True)
@@ -23,21 +24,29 @@ class StoredProbes:
     model: str
     pool: str
     seed: int
-    signature: Tensor  # what the deepest layer makes of a fixed input, by which to know the model again
+    signatures: Signatures | Tensor  # of the deepest layer and the whole model; a tensor in a file of version 1
     cells: list[list[Cell]]  # of each grid: the layers, then any heads
     classes: dict[str, list[str]]  # of each task
     grids: dict[str, list[Any]]  # of each task: a ProbeGrid or TreeProbes for each grid
 
+    @property
+    def deepest(self) -> int:
+        return self.cells[0][-1].layer or 0
+
 
 def write_probes(path: Path, stored: StoredProbes) -> None:
-    tensors = {"signature": stored.signature} | {
+    tensors = {
         f"{task}/{number}/{field}": tensor
         for task, grids in stored.grids.items()
         for number, grid in enumerate(grids)
         for field, tensor in vars(grid).items()
     }
-    facts = {name: value for name, value in vars(stored).items() if name not in ("signature", "grids")}
-    write_tensors(path, _FORMAT, _VERSION, tensors, {"facts": json.dumps(facts)})
+    facts = {name: value for name, value in vars(stored).items() if name not in ("signatures", "grids")}
+    if isinstance(stored.signatures, Tensor):
+        version, tensors["signature"] = "1", stored.signatures
+    else:
+        version, facts["signatures"] = _VERSION, list(map(str, stored.signatures))
+    write_tensors(path, _FORMAT, version, tensors, {"facts": json.dumps(facts)})
 
 
 def read_probes(path: str | os.PathLike[str]) -> StoredProbes:
@@ -51,7 +60,9 @@ def read_probes(path: str | os.PathLike[str]) -> StoredProbes:
         facts = json.loads(metadata["facts"])
         cells = [[Cell(*cell) for cell in grid] for grid in facts.pop("cells")]
         grids = {task: [_grid(tensors, task, number) for number in range(len(cells))] for task in facts["classes"]}
-        return StoredProbes(signature=tensors["signature"], cells=cells, grids=grids, **facts)
+        is_first = metadata["format_version"] == "1"
+        signatures = tensors["signature"] if is_first else Signatures(*map(Signature.parse, facts.pop("signatures")))
+        return StoredProbes(signatures=signatures, cells=cells, grids=grids, **facts)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged: {error}") from error
 

@@ -19,9 +19,9 @@ from lingprobe.corpus.text_files import read_lines
 from lingprobe.errors import InputError
 from lingprobe.models.capture import capture
 from lingprobe.models.encoding import RowSource, encode
-from lingprobe.models.identity import are_close, trial_states
 from lingprobe.models.language_model import LanguageModel, ModelSource, open_model
 from lingprobe.models.model_file import is_model_file
+from lingprobe.models.signature import matches_first_probes, model_signatures
 from lingprobe.models.slot_stack import SlotStack
 from lingprobe.probing.grids import Fitted
 from lingprobe.probing.probe_file import StoredProbes, read_probes, write_probes
@@ -29,16 +29,14 @@ from lingprobe.probing.scores import Cell
 from lingprobe.probing.structure import TreeProbes
 from lingprobe.probing.trees import spanning_trees, word_rows
 from lingprobe.solvers.features import Features
-
-# Well above what another device or dtype changes, and well below what other weights do.
-_SIGNATURE_TOLERANCE = 0.1
+from lingprobe_kernels.devices import HOST
 
 
 class Probes:
     """From `Report.probes` or `Probes.load`."""
 
     def __init__(self, stored: StoredProbes) -> None:
-        self._stored = stored
+        self.stored = stored
 
     @classmethod
     def of(cls, model: LanguageModel, pool: str, seed: int, fitted: list[Fitted]) -> "Probes":
@@ -47,9 +45,8 @@ class Probes:
         grids = {own.task.name: own.probes for own in fitted}
         cells = fitted[0].cells
         source = os.path.abspath(name) if os.path.isdir(name) else name
-        return cls(
-            StoredProbes(source, pool, seed, trial_states(model, cells[0][-1].layer or 0), cells, classes, grids)
-        )
+        signatures = model_signatures(model, cells[0][-1].layer or 0)
+        return cls(StoredProbes(source, pool, seed, signatures, cells, classes, grids))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Probes":
@@ -57,10 +54,10 @@ class Probes:
         return cls(read_probes(path))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_probes(Path(path), self._stored)
+        write_probes(Path(path), self.stored)
 
     def __repr__(self) -> str:
-        return f"<Probes of {sum(map(len, self._stored.cells))} cells for {', '.join(self._stored.grids)}>"
+        return f"<Probes of {sum(map(len, self.stored.cells))} cells for {', '.join(self.stored.grids)}>"
 
     def apply(
         self,
@@ -80,7 +77,7 @@ class Probes:
         Without `layer`, each task uses the layer that did best on held-out training rows; `attrs["cells"]` says which.
         `model` defaults to the one that the probes were fitted on, unless that was a slot-stack file.
         """
-        stored = self._stored
+        stored = self.stored
         chosen = {task: self._choose(task, layer, head) for task in stored.grids}
         sentences = self._sentences(text, data, spacy_model)
         opened = self._open(model, ckpt, device, dtype)
@@ -98,7 +95,7 @@ class Probes:
         return table
 
     def _choose(self, task: str, layer: int | None, head: int | None) -> tuple[Cell, Any]:
-        grids, all_cells = self._stored.grids[task], self._stored.cells
+        grids, all_cells = self.stored.grids[task], self.stored.cells
         if layer is None and head is not None:
             raise InputError("a head needs its layer too")
         wanted = all_cells[0][int(grids[0].validation.argmax())] if layer is None else Cell(layer, head)
@@ -115,7 +112,7 @@ class Probes:
     ) -> list[Sentence]:
         if (text is None) == (data is None):
             raise InputError("give either text or a data file")
-        whole = "label" in self._stored.grids
+        whole = "label" in self.stored.grids
         if data is not None and not (whole and is_raw_text(data)):
             if is_labelled(data) and not whole:
                 raise InputError(f"{data} holds labelled texts, but these probes take words: give .txt or CoNLL-U")
@@ -126,17 +123,20 @@ class Probes:
         return list(map(whole_text, texts)) if whole else annotate_paragraphs([texts], Annotator(spacy_model))
 
     def _open(self, source: ModelSource | None, ckpt: str | Path | None, device: Any, dtype: Any) -> LanguageModel:
-        stored = self._stored
+        stored = self.stored
         # Opening a slot-stack model runs its file, which is for the caller to ask, never for a stored name.
         if source is None and (not stored.model or is_model_file(stored.model)):
             raise InputError("these probes do not name a model that can be loaded: give model, and ckpt if it has one")
         model = open_model(source or stored.model, device, dtype, checkpoint=ckpt, seed=stored.seed)
-        deepest = stored.cells[0][-1].layer or 0
-        if deepest <= len(model.anatomy.blocks) and are_close(
-            trial_states(model, deepest), stored.signature, _SIGNATURE_TOLERANCE
-        ):
-            return model
-        raise InputError(f"{model.name} is not the model that these probes were fitted on; give that one's weights")
+        if stored.deepest > len(model.anatomy.blocks):
+            fits = False
+        elif isinstance(known := stored.signatures, Tensor):
+            fits = matches_first_probes(known, model, stored.deepest)
+        else:  # the stored name may be that of the checkpoint from which the probed model was tuned
+            fits = known.layer.matches(model_signatures(model, stored.deepest, known.layer).layer, source is None)
+        if not fits:
+            raise InputError(f"{model.name} is not the model that these probes were fitted on; give that one's weights")
+        return model
 
 
 def _predict(probe: Any, classes: list[str], values: Tensor, sources: list[RowSource]) -> list[Any]:
@@ -151,7 +151,7 @@ def _parents(probe: TreeProbes, values: Tensor, sources: list[RowSource]) -> lis
     """As in CoNLL-U: the position of each word's head, or 0 for the root."""
     heads = {}
     for rows in word_rows(sources):
-        distances, depths = probe.geometry(values, torch.tensor([list(rows.values())]))
+        distances, depths = probe.geometry(values, torch.tensor([list(rows.values())], device=HOST))
         parents = spanning_trees(distances, torch.ones_like(depths, dtype=torch.bool), depths.argmin(2))
         positions = list(rows)
         for (position, row), parent in zip(rows.items(), parents.flatten().tolist(), strict=True):

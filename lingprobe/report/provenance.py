@@ -23,6 +23,9 @@ def command_parts(settings: Mapping[str, Any]) -> list[str]:
     given = {name: value for name, value in settings.items() if name not in _WITHOUT_EFFECT_ON_SCORES}
     if given["device_map"] is not None:  # the command takes a strategy's name, and no device beside it
         given |= {"device": None, "device_map": given["device_map"] if isinstance(given["device_map"], str) else "auto"}
+    elif torch.device(given["device"]).type == "cuda":  # the default where there is one; another machine may have none
+        given["device"] = None
+    given["signature"] = given.pop("signature")  # last, since it is long
     return ["lingprobe probe", *(shlex.join(words) for name in given for words in _options(name, given[name]))]
 
 
@@ -42,7 +45,16 @@ def _options(name: str, value: Any) -> Iterator[list[str]]:
     elif name in ("tasks", "controls") and not isinstance(value, str):
         yield from [[flag, ",".join(value)]] if len(value) else []
     else:
-        yield [flag, str(value).removeprefix("torch.") if name == "dtype" else str(value)]
+        yield [flag, spelled(value)]
+
+
+def spelled(value: object) -> str:
+    """As on the command line."""
+    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else str(value)
+
+
+def machine_line(backend: str, device: object, dtype: object) -> str:
+    return f"Ran on {device} in {spelled(dtype)}, with the {backend} back end"
 
 
 def versions(device: Any) -> dict[str, str]:

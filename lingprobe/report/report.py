@@ -1,12 +1,14 @@
 """What `probe` returns."""
 
 from pathlib import Path
+from typing import cast
 
 from pandas import DataFrame
 from rich.console import Console
 
 from lingprobe.errors import InputError, require_choice
 from lingprobe.files import staged, write_whole
+from lingprobe.models.signature import Signatures
 from lingprobe.probing.ablation import SWEEP
 from lingprobe.probing.probe_file import FILE_NAME
 from lingprobe.probing.study import Findings
@@ -22,11 +24,16 @@ class Report:
 
     `skipped` maps each task that could not run to the reason; `notes` lists that and every other warning.
     `settings` holds the arguments of `probe` that repeat the run, and `versions` the software that ran it.
+    `backend` names the back end that fitted the probes.
     A notebook shows a report as the page that `save` writes.
     """
 
-    def __init__(self, model: str, corpus: str, findings: Findings, settings: dict[str, object]) -> None:
-        self.model, self.corpus, self.settings = model, corpus, settings
+    def __init__(self, model: str, corpus: str, findings: Findings, settings: dict[str, object], backend: str) -> None:
+        self.model, self.corpus, self.settings, self.backend = model, corpus, settings, backend
+        self._signature = str(cast(Signatures, findings.probes.stored.signatures).final)
+        self._was_in_memory = isinstance(settings["model"], tuple | list)
+        if self._was_in_memory:  # it may have changed since it was loaded under this name
+            self.settings = settings | {"model": model, "signature": self._signature}
         self.table = table.results_table(findings)
         self.versions, self._checksums = provenance.versions(settings["device"]), provenance.checksums(settings)
         self.probes, self._trees = findings.probes, findings.trees
@@ -42,7 +49,10 @@ class Report:
         return f"<Report of {self.model} on {self.corpus}: {', '.join(table.probed_tasks(self.table))}>"
 
     def _repr_html_(self) -> str:
-        run = {"command": provenance.command_parts(self.settings), "versions": self.versions}
+        checked = self.settings | {"signature": self._signature} | ({"model": "MODEL"} if self._was_in_memory else {})
+        machine = {name: provenance.spelled(self.settings[name]) for name in ("device", "dtype")}
+        run = {"command": provenance.command_parts(checked), "was_in_memory": self._was_in_memory}
+        run["versions"] = {"back end": self.backend} | machine | self.versions
         facts = {"model": self.model, "corpus": self.corpus, "notes": self.notes, "checksums": self._checksums}
         return probe_fragment(self.table, self._trees, **facts, **run)
 
@@ -65,7 +75,8 @@ class Report:
         return table.specific_heads(self.table)
 
     def show(self, console: Console | None = None) -> None:
-        terminal.show(console or Console(), f"{self.model} on {self.corpus}", self.table, self.notes)
+        machine = provenance.machine_line(self.backend, self.settings["device"], self.settings["dtype"])
+        terminal.show(console or Console(), f"{self.model} on {self.corpus}", machine, self.table, self.notes)
 
     def save(self, folder: str | Path) -> None:
         """Write results.csv, report.html, probes.safetensors and a heatmap, TASK.png, for each task."""

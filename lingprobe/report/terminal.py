@@ -18,8 +18,9 @@ from lingprobe.report.table import best_heads, head_grid, main_metric, probed_ta
 _Headed = Iterator[tuple[str, Table]]
 
 
-def show(console: Console, title: str, table: DataFrame, notes: list[str]) -> None:
+def show(console: Console, title: str, machine: str, table: DataFrame, notes: list[str]) -> None:
     console.print(Text(printable(title), style="bold"), soft_wrap=True)
+    console.print(machine, style="dim", highlight=False, soft_wrap=True)
     if table["ci_low"].notna().any():
         console.print(LEGEND, style="dim", highlight=False)
     for heading, section in _sections(table, console.width):

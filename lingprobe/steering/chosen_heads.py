@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ from torch import Tensor
 from lingprobe import defaults
 from lingprobe.errors import InputError, require_choice
 from lingprobe.models.decoder import Decoder
+from lingprobe.models.signature import decoder_signature, matches_first_probes
 from lingprobe.probing.plan import parse_heads
-from lingprobe.probing.probe_file import FILE_NAME, read_probes
+from lingprobe.probing.probe_file import FILE_NAME, StoredProbes, read_probes
 from lingprobe.probing.scores import ranked_heads
+from lingprobe_kernels.devices import HOST
 
 HeadList = Iterable[tuple[int, int] | str]
 _COLUMNS = {"task", "condition", "layer", "head", "validation"}
@@ -23,17 +26,15 @@ _COLUMNS = {"task", "condition", "layer", "head", "validation"}
 class ProbedHeads(list[tuple[int, int]]):
     """Heads that remember whose they are, since their numbers mean nothing in another model."""
 
-    model: str | None = None
+    probed: StoredProbes | None = None
 
 
 def head_mask(heads: HeadList, decoder: Decoder) -> Tensor:
     """[layers, kv heads]. Heads count from 1, as in a probe's results; each stands for its key/value group."""
-    probed = heads.model if isinstance(heads, ProbedHeads) else None
-    if probed is not None and Path(probed).name != Path(decoder.name).name:
-        raise InputError(
-            f"these heads are from a probe of {probed}, not {decoder.name}; probe the model that you steer"
-        )
-    mask = torch.zeros(decoder.layers, decoder.kv_heads, dtype=torch.float32)
+    if isinstance(heads, ProbedHeads) and heads.probed and not _was_probed(decoder, heads.probed):
+        other = heads.probed.model or "one with no name"
+        raise InputError(f"these heads are from a probe of another model, {other}; probe the model that you steer")
+    mask = torch.zeros(decoder.layers, decoder.kv_heads, dtype=torch.float32, device=HOST)
     for layer, head in parse_heads("steer_heads", heads.split() if isinstance(heads, str) else list(heads))[0]:
         if not (1 <= layer <= decoder.layers and 1 <= head <= decoder.heads):
             extent = f"layers 1 to {decoder.layers} and heads 1 to {decoder.heads}"
@@ -60,15 +61,22 @@ def best_heads(result: Any, count: int = defaults.TOP_HEADS, task: str | None = 
         raise InputError(f"the number of heads must be from 1 to {len(rows)}, not {count!r}")
     best = rows.head(count)
     heads = ProbedHeads((int(layer), int(head)) for layer, head in zip(best["layer"], best["head"], strict=True))
-    heads.model = _probed_model(result)
+    if stored := _stored_probes(result):
+        heads.probed = replace(stored, grids={})
     return heads
 
 
-def _probed_model(result: Any) -> str | None:
+def _stored_probes(result: Any) -> StoredProbes | None:
     if not isinstance(result, str | os.PathLike):
-        return getattr(result, "model", None)
+        return result.probes.stored if hasattr(result, "probes") else None
     file = Path(result if os.path.isdir(result) else Path(result).parent, FILE_NAME)
-    return read_probes(file).model if file.exists() else None
+    return read_probes(file) if file.exists() else None
+
+
+def _was_probed(decoder: Decoder, stored: StoredProbes) -> bool:
+    if isinstance(known := stored.signatures, Tensor):
+        return stored.deepest <= decoder.layers and matches_first_probes(known, decoder, stored.deepest)
+    return known.final.matches(decoder_signature(decoder, known.final))
 
 
 def _read_table(path: Path) -> Any:

@@ -10,15 +10,17 @@ from torch import Tensor
 
 from lingprobe.corpus.text_files import parse_json, read_json_text
 from lingprobe.errors import InputError
+from lingprobe.models.signature import Signature
 from lingprobe.tensor_files import read_tensors, write_tensors
 
-_FORMAT, _FORMAT_VERSION = "lingprobe-attribute-head", "1"
+_FORMAT, _FORMAT_VERSION = "lingprobe-attribute-head", "2"
 _TENSORS, _FACTS = ("weight", "bias", "fingerprint"), ("classes", "default_class", "model", "accuracy")
 
 
 def write_head(path: Path, head: Any) -> None:
     tensors = {name: value for name in _TENSORS if (value := getattr(head, name)) is not None}
-    write_tensors(path, _FORMAT, _FORMAT_VERSION, tensors, {name: json.dumps(getattr(head, name)) for name in _FACTS})
+    facts = {name: json.dumps(getattr(head, name), default=str) for name in (*_FACTS, "signature")}
+    write_tensors(path, _FORMAT, _FORMAT_VERSION, tensors, facts)
 
 
 def read_head(path: Path, meta: Path | None) -> dict[str, Any]:
@@ -37,7 +39,10 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
     otherwise = "is not an attribute head; `lingprobe train-head` makes one"
     tensors, facts = read_tensors(path, _FORMAT, _FORMAT_VERSION, otherwise)
     try:
-        parts = {"weight": tensors["weight"], "bias": tensors["bias"], "fingerprint": tensors.get("fingerprint")}
+        parts: dict[str, Any] = {"weight": tensors["weight"], "bias": tensors["bias"]}
+        parts["fingerprint"] = tensors.get("fingerprint")
+        signature = None if facts["format_version"] == "1" else json.loads(facts["signature"])
+        parts["signature"] = signature and Signature.parse(signature)
         return parts | {name: json.loads(facts[name]) for name in _FACTS}
     except (KeyError, ValueError) as error:
         raise InputError(f"{path} is damaged: {error}") from error

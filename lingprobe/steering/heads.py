@@ -13,17 +13,18 @@ from torch import Tensor
 from lingprobe import defaults
 from lingprobe.errors import InputError
 from lingprobe.models.decoder import Decoder
+from lingprobe.models.signature import Signature, decoder_signature, matches_first_head
 from lingprobe.steering.head_files import read_head, write_head
+from lingprobe_kernels.devices import HOST
 
 _FOLDER = Path(__file__).with_name("trained_heads")
-# Wide enough for 16-bit rounding and light fine-tuning. Unrelated models differ by more than 1.
-_FINGERPRINT_TOLERANCE = 0.05
 
 
 class AttributeHead:
     """`weight` is [classes, width] and `bias` is [classes]. `classes` names them, as a list or as name -> index.
 
-    A head from `train_head` also knows its `model` by name and by `fingerprint`, and its held-out `accuracy`.
+    A head from `train_head` also knows its `model` by name and by `signature`, and its held-out `accuracy`.
+    One from a file of version 1 has a `fingerprint` of the model's embeddings in place of a signature.
     """
 
     def __init__(
@@ -34,17 +35,19 @@ class AttributeHead:
         default_class: str | int | None = None,
         *,
         model: str | None = None,
+        signature: Signature | None = None,
         fingerprint: Tensor | None = None,
         accuracy: float | None = None,
     ) -> None:
-        self.weight, self.bias = (torch.as_tensor(part).detach().float() for part in (weight, bias))
+        self.weight, self.bias = (torch.as_tensor(part, device=HOST).detach().float() for part in (weight, bias))
         if self.weight.ndim != 2 or len(self.weight) < 2 or self.bias.shape != self.weight.shape[:1]:
             shapes = f"{tuple(self.weight.shape)} and {tuple(self.bias.shape)}"
             raise InputError(f"a head needs a weight [classes, width] and a bias for 2 or more classes, not {shapes}")
         if not (self.weight.isfinite().all() and self.bias.isfinite().all()):
             raise InputError("the head's weights contain NaN or an infinite value")
         self.classes = dict(classes) if isinstance(classes, Mapping) else {str(n): i for i, n in enumerate(classes)}
-        self.default_class, self.model, self.fingerprint, self.accuracy = default_class, model, fingerprint, accuracy
+        self.default_class, self.model, self.accuracy = default_class, model, accuracy
+        self.signature, self.fingerprint = signature, fingerprint
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], meta: str | os.PathLike[str] | None = None) -> "AttributeHead":
@@ -107,14 +110,15 @@ def head_for(head: AttributeHead | str, decoder: Decoder) -> AttributeHead:
         raise InputError(f"the built-in {head} head is for {models}; train one for this model with: {training}")
     if head.weight.shape[1] != decoder.width:
         raise InputError(f"the head has width {head.weight.shape[1]}, but the model's is {decoder.width}")
-    if head.fingerprint is not None and not _was_trained_on(head, decoder):
+    if not _was_trained_on(head, decoder):
         raise InputError(f"the head was trained on another model, {head.model}; train one for this with: {training}")
     return head
 
 
 def _was_trained_on(head: AttributeHead, decoder: Decoder) -> bool:
-    """By weights, since one model goes by many names and folders."""
-    stored, own = head.fingerprint, decoder.fingerprint()
-    if stored is None or stored.shape != own.shape:
+    """A head that says nothing of its model is taken at the caller's word."""
+    if head.weight.shape[1] != decoder.width:
         return False
-    return bool((stored - own).norm() <= _FINGERPRINT_TOLERANCE * own.norm())
+    if head.signature is not None:
+        return head.signature.matches(decoder_signature(decoder, head.signature))
+    return head.fingerprint is None or matches_first_head(head.fingerprint, decoder)

@@ -8,7 +8,8 @@ import torch
 from lingprobe.errors import InputError
 from lingprobe.models.causal_model import CausalModel, shared_length
 from lingprobe.models.language_model import ModelSource, device_for
-from lingprobe.models.loading import load_classifier, resolve_dtype
+from lingprobe.models.loading import load_classifier, placing_weights, resolve_dtype
+from lingprobe.models.tokenization import left_unchanged
 from lingprobe.models.working_copy import working_copy
 from lingprobe.steering.samples import Sample, opening
 from lingprobe_kernels.matmul import full_precision
@@ -22,7 +23,7 @@ def log_likelihoods(judge: CausalModel, samples: Sequence[Sample]) -> list[float
     wholes = judge.contexts([start + sample.text for start, sample in zip(openings, samples, strict=True)], chat=False)
     half, windows, given = judge.decoder.context // 2, [], []
     for prompt, whole in zip(judge.contexts(openings, chat=False), wholes, strict=True):
-        for first in range(shared_length(prompt, whole), len(whole), half):
+        for first in range(max(shared_length(prompt, whole), 1), len(whole), half):
             windows.append(whole[max(first - half, 0) : first + half])
             given.append(min(first, half))
     with full_precision(judge.decoder.device):
@@ -34,11 +35,11 @@ class Classifier:
 
     def __init__(self, source: ModelSource, device: str | torch.device | None, dtype: str | torch.dtype | None) -> None:
         self._device = device_for(source, device)
-        precision = resolve_dtype(dtype, self._device)
         if isinstance(source, str | os.PathLike):
-            source = load_classifier(os.fspath(source), precision)
+            source = load_classifier(os.fspath(source), resolve_dtype(dtype, self._device))
         model, self._tokenizer = source
-        self._model = working_copy(model, self._device, precision)
+        with placing_weights(self._device):
+            self._model = working_copy(model, self._device, resolve_dtype(dtype, self._device, model.dtype))
         self._labels = {str(name).lower(): int(index) for index, name in model.config.id2label.items()}
         # A causal classifier finds a text's last token by the pad token that its own config names.
         pad_token = self._tokenizer.pad_token_id
@@ -58,10 +59,12 @@ class Classifier:
         """Each sample's class, from its prompt and text together, as far as the classifier's context reaches."""
         texts = [sample.text if sample.chat else sample.prompt + sample.text for sample in samples]
         step = _TEXTS_AT_ONCE if self._can_pad else 1
-        options = {"truncation": True, "max_length": self._longest, "split_special_tokens": True}
+        options = {"truncation": True, "max_length": self._longest}
         options |= {"padding": step > 1, "padding_side": "right"}  # an encoder reads its answer at position 0
         classes = []
         for first in range(0, len(texts), step):
-            batch = self._tokenizer(texts[first : first + step], return_tensors="pt", **options).to(self._device)
-            classes += self._model(**batch).logits.argmax(1).tolist()
+            with left_unchanged(self._tokenizer):
+                batch = self._tokenizer(texts[first : first + step], return_tensors="pt", **options)
+            with full_precision(self._device):
+                classes += self._model(**batch.to(self._device)).logits.argmax(1).tolist()
         return classes

@@ -42,8 +42,9 @@ def opening(prompt: str, chat: bool) -> str:
     return f"{prompt}\n\n" if chat else prompt
 
 
-def save_samples(path: Path, samples: Iterable[Sample]) -> None:
-    records = (dataclasses.asdict(sample) | {"format_version": FORMAT_VERSION} for sample in samples)
+def save_samples(path: Path, samples: Iterable[Sample], settings: dict[str, object] | None = None) -> None:
+    shared = ({"settings": settings} if settings else {}) | {"format_version": FORMAT_VERSION}
+    records = (dataclasses.asdict(sample) | shared for sample in samples)
     write_whole(path, "".join(json.dumps(record) + "\n" for record in records).encode())
 
 

@@ -74,6 +74,7 @@ def _summary(table: DataFrame) -> list[dict[str, tuple[str, str]]]:
     for task in probed_tasks(table):
         rows = main_metric(table, task)
         metric, layers, baselines = rows["metric"].iloc[0], layer_rows(rows), baseline_rows(rows)["value"]
+        ceiling, baselines = baselines.get("ceiling"), baselines.drop("ceiling", errors="ignore")
         layer, baseline = _best_layer(rows), baselines.fillna(-float("inf")).idxmax()
         line = {
             "task": (task, metric_name(metric)),
@@ -85,8 +86,11 @@ def _summary(table: DataFrame) -> list[dict[str, tuple[str, str]]]:
             line["best head"] = estimate(heads.iloc[0]), f"head {heads.at[0, 'layer']},{heads.at[0, 'head']}"
             if table["beats_baseline"].notna().any():
                 line["heads above chance"] = str(heads["beats_baseline"].sum()), f"of {len(heads)}"
+        if ceiling is not None:
+            line["best possible"] = number(ceiling, metric), "ceiling"
         lines.append(line)
-    return lines
+    columns = dict.fromkeys((column for line in lines for column in line), ("", ""))
+    return [columns | line for line in lines]
 
 
 def _best_layer(rows: DataFrame) -> int:
