@@ -13,9 +13,10 @@ from torch.utils._pytree import tree_leaves
 
 from bench.peers.published_pplm import Head, published_sample
 from lingprobe import AttributeHead, InputError, Steerer
-from lingprobe.steering import generation
+from lingprobe.steering import bag_tracker, batch, generation, strength_rule
 from lingprobe.steering.batch import Batch
 from lingprobe.steering.settings import Settings
+from lingprobe_kernels.kv_step import reference as kv_step
 
 PUBLISHED = {"stepsize": 0.05, "gamma": 1.0}
 RULES = pytest.mark.parametrize("rule", [PUBLISHED, {"strength": 1}], ids=["stepsize", "strength"])
@@ -151,6 +152,32 @@ def test_a_token_step_can_be_replayed(family, rule, monkeypatch):
     assert steps[1] == steps[2] == steps[3]
 
 
+@RULES
+def test_a_device_without_fp64_steers_alike(rule, monkeypatch):
+    def watched(step, decoder):
+        def run():
+            with NoDoubles():
+                step()
+
+        return run
+
+    class NoDoubles(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            assert all(getattr(leaf, "dtype", None) != torch.float64 for leaf in tree_leaves((args, result))), function
+            return result
+
+    unlikely = [" ".join(["zqx"] * 12)]  # less likely than fp32 can say
+    arguments, options = ([PROMPT, ""], [[*WORDS, "high water"], unlikely], HEAD, 0), rule | {"length": 4}
+    steerer = tiny_steerer("gpt2", "torch")
+    exact = steerer.generate(PROMPT, [[*WORDS, "high water"]], HEAD, 0, **options)
+    for module in bag_tracker, batch, strength_rule, kv_step:
+        monkeypatch.setattr(module, "widest_float", lambda device: torch.float32)
+    monkeypatch.setattr(generation, "replayable", watched)
+    assert_same(steerer.generate(PROMPT, [[*WORDS, "high water"]], HEAD, 0, **options), exact)
+    assert all(torch.tensor(sample.loss).isfinite().all() for sample in steerer.generate(*arguments, **options))
+
+
 def state_of(item):
     if torch.is_tensor(item):
         return item.data_ptr()
@@ -254,6 +281,11 @@ def test_chat_applies_the_template_and_keeps_the_prompt_as_text():
         ({"length": 128}, "context holds 128"),
         ({"prompt": []}, "give a prompt"),
         ({"prompt": "caf\udce9"}, "not valid UTF-8"),
+        ({"max_new_tokens": 4}, "did you mean length"),
+        ({"stepsise": 0.1}, "did you mean stepsize"),
+        ({"colour": None}, "unknown option 'colour'; choose from"),
+        ({"num_samples": 10**12}, "lower num_samples"),
+        ({"bag_of_words": [WORDS], "num_iterations": 10**12}, "memory is free"),
         ({"length": 0}, "length must be"),
         ({"length": 2.5}, "whole number"),
         ({"stepsize": math.nan}, "stepsize must be"),

@@ -7,12 +7,14 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from lingprobe_kernels import operations
+from lingprobe_kernels.add_norm.reference import Norm
 from lingprobe_kernels.cache_attention.reference import Scoring, window_positions
 from lingprobe_kernels.kv_step.reference import StepRule
 from lingprobe_kernels.steering_loss.reference import Bags
 
 REFERENCE = operations("reference", torch.device("cpu"))
 pytestmark = pytest.mark.usefixtures("guarded_buffers")
+DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 SCORINGS = st.sampled_from([Scoring(0.3), Scoring(0.3, sliding_window=4), Scoring(0.5, 70, softcap=2.0)])
 
 
@@ -42,6 +44,52 @@ def test_cache_attention(backend, device, lengths, group, width, size, recent, s
         return out, stored, gradients, window * filled
 
     assert_close(results(operations(backend, device)), results(REFERENCE), rtol=1e-4, atol=5e-5)
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_cache_attention_to_slices_in_16_bits(backend, device, dtype):
+    torch.manual_seed(0)
+    query, upstream, key, value = torch.randn(2, 12, 11).to(device, dtype)[..., :10].split([4, 4, 2, 2], 1)
+    cache, lengths = torch.randn(2, 2, 2, 9, 10).to(device), torch.tensor([8, 3], device=device)
+
+    def results(ops, cast):
+        stored, window, scoring = cache.clone(), torch.zeros_like(cache[:, :, :, :3]), Scoring(0.3)
+        out = ops.cache_attention(cast(query), cast(key), cast(value), stored, lengths, scoring)
+        gradients = ops.cache_attention_backward(cast(query), cast(upstream), stored, lengths, scoring, window, False)
+        return [out, *gradients], [stored, window]
+
+    (narrow, wide), expected = results(operations(backend, device), lambda x: x), results(REFERENCE, torch.Tensor.float)
+    assert_close(narrow, [part.to(dtype) for part in expected[0]])
+    assert_close(wide, expected[1])
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@settings(max_examples=12)
+@given(width=st.integers(2, 300), dtype=DTYPES, switches=st.tuples(*[st.booleans()] * 4))
+def test_add_norm(backend, device, width, dtype, switches):
+    torch.manual_seed(width)
+    adds, centred, has_bias, offset = switches
+    x, residual, to_normed, to_total = (torch.randn(2, 4, 2, width) + 1).to(device, dtype).unbind(1)
+    weight, bias = torch.randn(2, width).to(device, dtype)
+    norm = Norm(weight, bias if has_bias else None, 1e-2, centred, float(offset))
+
+    def results(ops):
+        forward = ops.add_norm(x, residual if adds else None, norm)
+        return forward, ops.add_norm_backward(x, to_normed, to_total if adds else None, norm)
+
+    rounding = max(4 * torch.finfo(dtype).eps, 1e-5)
+    assert_close(results(operations(backend, device)), results(REFERENCE), rtol=rounding, atol=rounding)
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@settings(max_examples=10)
+@given(pairs=st.integers(1, 40), rest=st.integers(0, 30), group=st.integers(1, 3), dtype=DTYPES, back=st.booleans())
+def test_rotate(backend, device, pairs, rest, group, dtype, back):
+    torch.manual_seed(pairs)
+    query, key = torch.randn(2, 2 * group + 2, 2 * pairs + rest).to(device, dtype).split([2 * group, 2], 1)
+    arguments = query, key, *torch.randn(2, 2, 2 * pairs).to(device, dtype)[..., :pairs], back
+    assert_close(operations(backend, device).rotate(*arguments), REFERENCE.rotate(*arguments))
 
 
 @settings(max_examples=10)

@@ -19,6 +19,14 @@ def tiny_steerer(family="gpt2", backend="auto", device="cpu"):
     return Steerer(tiny_model(family), tiny_tokenizer(), backend=backend, device=device)
 
 
+def trained_looking(family, **overrides):
+    """Its norms and biases differ from each other, as those of a new model do not."""
+    model = tiny_model(family, **overrides)
+    for weight in model.parameters():
+        weight.data += 0.2 * torch.randn_like(weight) * (weight.ndim == 1)
+    return model
+
+
 def token_ids(text):
     return tiny_tokenizer().encode(text)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lingprobe_kernels.add_norm import reference as norm
 from lingprobe_kernels.cache_attention import reference as attention
 from lingprobe_kernels.design import reference as design
 from lingprobe_kernels.devices import HOST, indexed, triton_obstacle
@@ -21,6 +22,7 @@ from lingprobe_kernels.moments import tuned as tuned_moments
 from lingprobe_kernels.projection import reference as projection
 from lingprobe_kernels.ridge import reference as ridge
 from lingprobe_kernels.ridge import tuned as tuned_ridge
+from lingprobe_kernels.rotary import reference as rotary
 from lingprobe_kernels.softmax_xent import reference as xent
 from lingprobe_kernels.softmax_xent import tuned as tuned_xent
 from lingprobe_kernels.steering_loss import reference as steering_loss
@@ -49,6 +51,9 @@ class Operations:
     project: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     frozen_product: Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]
     gelu: Callable[[Tensor], tuple[Tensor, Tensor]]
+    add_norm: Callable[[Tensor, Tensor | None, norm.Norm], tuple[Tensor, Tensor]]
+    add_norm_backward: Callable[[Tensor, Tensor, Tensor | None, norm.Norm], Tensor]
+    rotate: Callable[[Tensor, Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor]]
     cache_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, attention.Scoring], Tensor]
     cache_attention_backward: Callable[
         [Tensor, Tensor, Tensor, Tensor, attention.Scoring, Tensor, bool], tuple[Tensor, Tensor, Tensor]
@@ -74,6 +79,9 @@ _REFERENCE = Operations(
     cache_attention=attention.cache_attention,
     cache_attention_backward=attention.cache_attention_backward,
     gelu=gelu.gelu,
+    add_norm=norm.add_norm,
+    add_norm_backward=norm.add_norm_backward,
+    rotate=rotary.rotate,
     kv_step=kv_step.kv_step,
     steering_loss=steering_loss.steering_loss,
 )
@@ -129,6 +137,7 @@ def _numba() -> Operations:
 
 @cache
 def _triton() -> Operations:
+    from lingprobe_kernels.add_norm.kernel import add_norm, add_norm_backward
     from lingprobe_kernels.cache_attention.kernel import cache_attention, cache_attention_backward
     from lingprobe_kernels.design.kernel import standardise, variances
     from lingprobe_kernels.kv_step.kernel import kv_step
@@ -136,12 +145,13 @@ def _triton() -> Operations:
     from lingprobe_kernels.moments.kernel import moments
     from lingprobe_kernels.projection.kernel import project
     from lingprobe_kernels.ridge.kernel import ridge_solve
+    from lingprobe_kernels.rotary.kernel import rotate
     from lingprobe_kernels.softmax_xent.kernel import doubt_moments, margins, softmax_xent
     from lingprobe_kernels.steering_loss.kernel import steering_loss
 
     reading = moments, variances, standardise, project
     fitting = ridge_solve, softmax_xent, margins, doubt_moments, lbfgs_record, lbfgs_propose
-    steering = cache_attention, cache_attention_backward, kv_step, steering_loss
+    steering = add_norm, add_norm_backward, rotate, cache_attention, cache_attention_backward, kv_step, steering_loss
     return replace(_overriding(_TORCH, "triton", *reading, *fitting, *steering), feature_dtype=torch.float16)
 
 

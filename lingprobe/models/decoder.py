@@ -14,6 +14,7 @@ from lingprobe.models.batches import like_lengths
 from lingprobe.models.customised import is_customised
 from lingprobe.models.forward_pass import ForwardPass, Output
 from lingprobe.models.frozen_linear import FrozenLinear, apply_linear
+from lingprobe.models.fused_body import fused_body
 from lingprobe.models.kv_cache import (
     Attention,
     KVCache,
@@ -53,7 +54,7 @@ class Decoder:
         if "offloaded" in places or (is_spread(model) and len(places) > 1):
             raise InputError(f"steering needs the whole model on one device, but its weights are: {', '.join(places)}")
         self.is_customised = is_customised(model)
-        self.operations, self.device, self._weight_dtype = operations, indexed(device), dtype or model.dtype
+        self.operations, self.device, self.dtype = operations, indexed(device), dtype or model.dtype
         self.name: str = model.name_or_path or type(model).__name__
         self._tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         plain = ForwardPass(plain_copy(model, self.device, dtype), self.is_customised)
@@ -64,10 +65,13 @@ class Decoder:
         self._model = plain_copy(plain.model, self.device, None) if self.is_customised else plain.model
         gelu = partial(SlopedGelu, operations) if operations.name == "numba" else FastGelu
         speed_up(self._model, partial(FrozenLinear, operations), gelu)
-        if operations.name == "numba" and self._weight_dtype == torch.bfloat16 and not self.is_customised:
+        if operations.name == "numba" and self.dtype == torch.bfloat16 and not self.is_customised:
             self._model.float()  # only its products gain from bf16, and they round their own inputs
         self._forward = ForwardPass(self._model, self.is_customised)
+        can_fuse = operations.name == "triton" and self.dtype != torch.float64 and not self.is_customised
+        self._fused = fused_body(self._forward, operations) if can_fuse else None
         config, self.embeddings = self._model.config, self._model.get_input_embeddings()
+        self.blocks = next(part for part in self._forward.body.children() if isinstance(part, torch.nn.ModuleList))
         self.vocabulary, self.width = self.embeddings.weight.shape
         self.context: int = config.max_position_embeddings
         self.layers: int = config.num_hidden_layers
@@ -158,7 +162,7 @@ class Decoder:
         """Run each row's next token. With a `window`, a backward pass from the result fills it."""
         with torch.set_grad_enabled(window is not None):
             attention = OneToken(self.operations, cache, window)
-            output = self._forward(tokens[:, None], cache.lengths[:, None], attention, with_logits=True)
+            output = self._one_token(tokens[:, None], attention, with_logits=True)
             step = Step(self._forward.logits(output).squeeze(1), output.hidden.squeeze(1).float())
         if window is not None and not step.logits.requires_grad:
             raise InputError("steering needs gradients, but a hook or a wrapped forward of the model cuts them off")
@@ -168,18 +172,27 @@ class Decoder:
         """The summed hidden states of `steps` further tokens, each the expected embedding. Differentiable."""
         expected = apply_linear(probabilities.to(self.embeddings.weight.dtype), *self._embedding_products)
         inputs = (expected * getattr(self.embeddings, "embed_scale", 1))[:, None].expand(-1, steps, -1)
-        nowhere = WindowGradient(cache.entries[:, :, :0], recent=False)
-        attention = OneToken(self.operations, cache, nowhere) if steps == 1 else SeveralTokens(cache)
-        positions = cache.lengths[:, None] + torch.arange(steps, device=self.device)
-        return self._forward(inputs, positions, attention).hidden.float().sum(1)
+        if steps == 1:
+            nowhere = WindowGradient(cache.entries[:, :, :0], recent=False)
+            output = self._one_token(inputs, OneToken(self.operations, cache, nowhere), with_logits=False)
+        else:
+            positions = cache.lengths[:, None] + torch.arange(steps, device=self.device)
+            output = self._forward(inputs, positions, SeveralTokens(cache))
+        return output.hidden.float().sum(1)
 
     @cached_property
     def _embedding_products(self) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
         """From the vocabulary to an embedding, and back. A tied head has both laid out already."""
         head = self._model.get_output_embeddings()
         if not (self._tied and isinstance(head, FrozenLinear)):
-            head = FrozenLinear(self.operations, self.embeddings.weight.to(self._weight_dtype), None)
+            head = FrozenLinear(self.operations, self.embeddings.weight.to(self.dtype), None)
         return head.transposed, head.product
+
+    def _one_token(self, inputs: Tensor, attention: OneToken, with_logits: bool) -> Output:
+        positions = attention.cache.lengths[:, None]
+        if self._fused is None:
+            return self._forward(inputs, positions, attention, with_logits)
+        return Output(self._fused(self._forward.embedded(inputs), positions, attention), None)
 
     def _batches(self, texts: Sequence[Sequence[int]]) -> Iterator[list[int]]:
         """A user's code is shown no padding, which it could take for the end of a text."""

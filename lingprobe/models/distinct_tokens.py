@@ -17,6 +17,8 @@ from lingprobe.models.steerable import is_known_causal
 from lingprobe.models.working_copy import FastLinear, replacing_forward
 from lingprobe_kernels.devices import HOST
 
+_ROW_STEP = 32
+
 
 def tokenwise_modules(model: Any, blocks: list[nn.Module]) -> list[nn.Module]:
     """None unless the family is known to look only back, and no hook or subclass can treat positions differently."""
@@ -52,6 +54,8 @@ def _distinct_starts(texts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
             start = numbers[position] = known.setdefault((start, token), len(known))
             if start == len(firsts):
                 firsts.append(position)
+    # oneDNN compiles, and keeps, about 400 KB of code for each number of rows. Nothing reads the added ones.
+    firsts += [0] * (-len(firsts) % _ROW_STEP)
     return torch.tensor(firsts, device=HOST), torch.tensor(numbers, device=HOST)
 
 

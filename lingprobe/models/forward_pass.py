@@ -50,10 +50,12 @@ class ForwardPass:
         try:
             if self.is_customised:
                 return self._whole(inputs, options, with_logits)
-            embeddings = inputs if inputs.is_floating_point() else self.model.get_input_embeddings()(inputs)
-            return Output(self.body(inputs_embeds=embeddings, **options).last_hidden_state, None)
+            return Output(self.body(inputs_embeds=self.embedded(inputs), **options).last_hidden_state, None)
         finally:
             _attention.reset(previous)
+
+    def embedded(self, inputs: Tensor) -> Tensor:
+        return inputs if inputs.is_floating_point() else self.model.get_input_embeddings()(inputs)
 
     def logits(self, output: Output, *index: Tensor) -> Tensor:
         """In fp32, at these rows and positions, or at all."""

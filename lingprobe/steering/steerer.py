@@ -68,6 +68,15 @@ class Steerer:
         """The back end that runs, which `auto` chose by the device and the machine."""
         return self._decoder.operations.name
 
+    @property
+    def device(self) -> torch.device:
+        return self._decoder.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the weights that run."""
+        return self._decoder.dtype
+
     def generate(
         self,
         prompt: str | Sequence[str] = "",

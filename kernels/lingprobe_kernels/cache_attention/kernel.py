@@ -18,7 +18,7 @@ def cache_attention(
     out = query.new_empty(*query.shape)
     with on_device_of(query):
         _attention[query.shape[:2]](
-            key=key.contiguous(), value=value.contiguous(), out=out, **_shared(query, cache, lengths, scoring)
+            **_strided("key", key), **_strided("value", value), out=out, **_shared(query, cache, lengths, scoring)
         )
     return out
 
@@ -29,7 +29,7 @@ def cache_attention_backward(
     (rows, heads, width), (_, _, kv_heads, capacity, _) = query.shape, cache.shape
     to_query, to_new = query.new_empty(rows, heads, width), query.new_empty(2, rows, kv_heads, width)
     # For each query head and entry: its attention weight, then the gradient of query · key.
-    factors = query.new_empty(rows, heads, 2, capacity)
+    factors = cache.new_empty(rows, heads, 2, capacity)
     shared = _shared(query, cache, lengths, scoring) | {"to_out": out_gradient.contiguous(), "factors": factors}
     with on_device_of(query):
         _query_gradient[rows, heads](to_query=to_query, **shared)
@@ -37,7 +37,7 @@ def cache_attention_backward(
         _cache_gradient[rows, kv_heads, 1 + triton.cdiv(window.shape[3], shared["BLOCK_ENTRIES"])](
             to_key=to_new[0],
             to_value=to_new[1],
-            window=window if window.numel() else to_new,
+            window=window if window.numel() else factors,
             window_half=window.stride(0),
             steered_rows=window.shape[1],
             size=window.shape[3],
@@ -47,10 +47,20 @@ def cache_attention_backward(
     return to_query, to_new[0], to_new[1]
 
 
+def with_dense_heads(heads: Tensor) -> Tensor:
+    """Kernels take any strides of rows and heads, so slices of one projection need no copy."""
+    return heads if heads.stride(2) == 1 else heads.contiguous()
+
+
+def _strided(name: str, heads: Tensor) -> dict[str, Any]:
+    heads = with_dense_heads(heads)
+    return {name: heads, f"{name}_row": heads.stride(0), f"{name}_head": heads.stride(1)}
+
+
 def _shared(query: Tensor, cache: Tensor, lengths: Tensor, scoring: Scoring) -> dict[str, Any]:
     block_width = triton.next_power_of_2(query.shape[2])
     return {
-        "query": query.contiguous(),
+        **_strided("query", query),
         "cache": cache,
         "cache_half": cache.stride(0),
         "capacity": cache.shape[3],
@@ -71,8 +81,14 @@ def _shared(query: Tensor, cache: Tensor, lengths: Tensor, scoring: Scoring) -> 
 @triton.jit(do_not_specialize=["capacity"])
 def _attention(
     query: tl.tensor,
+    query_row: tl.tensor,
+    query_head: tl.tensor,
     key: tl.tensor,
+    key_row: tl.tensor,
+    key_head: tl.tensor,
     value: tl.tensor,
+    value_row: tl.tensor,
+    value_head: tl.tensor,
     out: tl.tensor,
     cache: tl.tensor,
     cache_half: tl.tensor,
@@ -91,8 +107,9 @@ def _attention(
     row = tl.program_id(0).to(tl.int64)
     head, d = row * KV_HEADS * GROUP + tl.program_id(1), tl.arange(0, BLOCK_WIDTH)
     keys, new = cache + head // GROUP * capacity * WIDTH, tl.load(lengths + row).to(tl.int32)
-    q = _vector(query, head, d, WIDTH)
-    k, mixed = _vector(key, head // GROUP, d, WIDTH), _vector(value, head // GROUP, d, WIDTH)
+    q = _vector(query + row * query_row + tl.program_id(1) * query_head, d, WIDTH)
+    k = _vector(key + row * key_row + tl.program_id(1) // GROUP * key_head, d, WIDTH)
+    mixed = _vector(value + row * value_row + tl.program_id(1) // GROUP * value_head, d, WIDTH)
     if head % GROUP == 0:
         tl.store(keys + new * WIDTH + d, k, d < WIDTH)
         tl.store(keys + cache_half + new * WIDTH + d, mixed, d < WIDTH)
@@ -113,6 +130,8 @@ def _attention(
 @triton.jit(do_not_specialize=["capacity"])
 def _query_gradient(
     query: tl.tensor,
+    query_row: tl.tensor,
+    query_head: tl.tensor,
     to_out: tl.tensor,
     to_query: tl.tensor,
     factors: tl.tensor,
@@ -133,11 +152,8 @@ def _query_gradient(
     row = tl.program_id(0).to(tl.int64)
     head, d = row * KV_HEADS * GROUP + tl.program_id(1), tl.arange(0, BLOCK_WIDTH)
     keys, new = cache + head // GROUP * capacity * WIDTH, tl.load(lengths + row).to(tl.int32)
-    q, upstream, first = (
-        _vector(query, head, d, WIDTH),
-        _vector(to_out, head, d, WIDTH),
-        _first_visible(new, SLIDING_WINDOW),
-    )
+    q = _vector(query + row * query_row + tl.program_id(1) * query_head, d, WIDTH)
+    upstream, first = _vector(to_out + head * WIDTH, d, WIDTH), _first_visible(new, SLIDING_WINDOW)
     top, total, mean = float("-inf"), 0.0, 0.0
 
     for start in range(first, new + 1, BLOCK_ENTRIES):
@@ -169,6 +185,8 @@ def _query_gradient(
 @triton.jit(do_not_specialize=["capacity", "steered_rows", "size"])
 def _cache_gradient(
     query: tl.tensor,
+    query_row: tl.tensor,
+    query_head: tl.tensor,
     to_out: tl.tensor,
     factors: tl.tensor,
     to_key: tl.tensor,
@@ -201,8 +219,9 @@ def _cache_gradient(
         head = kv_head * GROUP + member
         weights = tl.load(factors + 2 * head * capacity + n, visible, 0.0)
         to_products = tl.load(factors + (2 * head + 1) * capacity + n, visible, 0.0)
-        to_keys += to_products[:, None] * _vector(query, head, d, WIDTH)[None, :]
-        to_values += weights[:, None] * _vector(to_out, head, d, WIDTH)[None, :]
+        q = _vector(query + row * query_row + (tl.program_id(1) * GROUP + member) * query_head, d, WIDTH)
+        to_keys += to_products[:, None] * q[None, :]
+        to_values += weights[:, None] * _vector(to_out + head * WIDTH, d, WIDTH)[None, :]
 
     if block == 0:
         tl.store(to_key + kv_head * WIDTH + d, tl.sum(to_keys, 0), d < WIDTH)
@@ -215,8 +234,8 @@ def _cache_gradient(
 
 
 @triton.jit
-def _vector(vectors: tl.tensor, index: tl.tensor, d: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.load(vectors + index * WIDTH + d, d < WIDTH, 0.0)
+def _vector(start: tl.tensor, d: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.load(start + d, d < WIDTH, 0.0).to(tl.float32)
 
 
 @triton.jit

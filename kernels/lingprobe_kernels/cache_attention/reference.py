@@ -38,6 +38,8 @@ def cache_attention(
     cache:      [2, rows, kv heads, capacity, width]: keys, then values; each row contiguous, and finite throughout
     lengths:    [rows], int64
     returns     [rows, heads, width]
+
+    The Triton kernels also take a query, key and value of another dtype, and give results and gradients in it.
     """
     cache.scatter_(3, _along_entries(lengths[:, None], cache), torch.stack([key, value])[:, :, :, None])
     return _attend_to_cache(query, cache, lengths, scoring)

@@ -1,0 +1,1 @@
+"""A residual addition and the norm that follows it, forward and backward."""

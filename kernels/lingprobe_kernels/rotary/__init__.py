@@ -1,0 +1,1 @@
+"""Rotary positions for the queries and keys of one token."""
