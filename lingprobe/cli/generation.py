@@ -137,7 +137,7 @@ class Generation:
             used["class_label"] = next((name for name, own in head.classes.items() if own == index), index)
         if heads := attributes["steer_heads"]:
             used["steer_heads"] = " ".join(own if isinstance(own, str) else "{},{}".format(*own) for own in heads)
-        machine = {"device": decoder.device, "dtype": decoder._weight_dtype, "backend": decoder.operations.name}
+        machine = {"device": decoder.device, "dtype": decoder.dtype, "backend": decoder.operations.name}
         used |= asdict(self.settings) | {name: spelled(value) for name, value in machine.items()}
         return {name: value for name, value in used.items() if value is not None} | {"lingprobe": __version__}
 

@@ -92,7 +92,7 @@ def model_signatures(model: LanguageModel, layer: int = 0, like: Signature | Non
 def decoder_signature(decoder: Decoder, like: Signature | None = None) -> Signature:
     vocabulary, tokens = _trial(decoder.vocabulary, decoder.context, like)
     with full_precision(decoder.device):
-        return Signature.of(decoder.read_one(tokens)[1], vocabulary, decoder._weight_dtype)
+        return Signature.of(decoder.read_one(tokens)[1], vocabulary, decoder.dtype)
 
 
 def _trial(vocabulary: int, positions: int | None, like: Signature | None) -> tuple[int, list[int]]:
@@ -115,7 +115,7 @@ def matches_first_probes(stored: Tensor, model: LanguageModel | Decoder, layer: 
         (found,) = span_states(model, [layer], tokens, [range(len(tokens) - 1, len(tokens))])[0]
     else:
         outputs: list[Any] = []
-        blocks = next(own for own in model._model.modules() if isinstance(own, torch.nn.ModuleList))
+        blocks = model.blocks
         with blocks[layer - 1].register_forward_hook(lambda _, inputs, output: outputs.append(output[0].clone())):
             model.read_one([token % model.vocabulary for token in tokens[: model.context]])
         found = outputs[0].flatten(0, -2)[-1].float().cpu()
