@@ -21,7 +21,7 @@ from lingprobe.files import nearest_existing
 from lingprobe.models.batches import bytes_per_token, tokens_per_batch
 from lingprobe.models.capture import Site
 from lingprobe.models.encoding import EncodedText
-from lingprobe.models.identity import digest, model_digest
+from lingprobe.models.identity import digest, run_digests
 from lingprobe.models.language_model import LanguageModel
 from lingprobe.models.pooling import Pooling
 from lingprobe.models.transfers import in_parts_or_on_host, upload
@@ -50,7 +50,7 @@ class Archive:
         self._pooling = Pooling(text.windows)
         if self.team.size > 1:
             facts = {"text": digest(text.windows, training_rows), "device": model.network.device.type}
-            self.team.require_same(**facts, model=model_digest(model.network))
+            self.team.require_same(**facts, model=run_digests(model)[0])
         self._budget = Budget.of(resources.memory, self.device, self.team)
         self._cache = None if self._root is None else CacheShelf.of(self._root, model, self._longest)
 

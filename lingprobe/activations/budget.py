@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import re
 import sys
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ _IN_ANY_RUN = 2**25
 _CPU_GROUP_BYTES, _CPU_GROUP_ROWS, _CPU_GROUP_SITES = 2**29, 2**18, 4
 # Two downloads are under way at a time, torch rounds pinned memory up to a power of two, and a file takes a copy.
 _COPIES_IN_TRANSIT, _LARGEST_DOWNLOAD = 5, 2**30
+# oneDNN compiles code for each shape of product on a CPU. It and torch each keep that of so many shapes.
+_KEPT_SHAPES, _USUAL_SHAPES, _FEW_SHAPES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "1024", "256"
 
 
 def parse_size(size: object) -> int | None:
@@ -40,6 +43,17 @@ def parse_size(size: object) -> int | None:
 
 def gigabytes(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 10**9 else f"{size / 1e6:,.1f} MB"
+
+
+def keep_few_shapes() -> None:
+    """For a process of our own, before its first product: the limits are read once, and hold for all that it does."""
+    for name in _KEPT_SHAPES:
+        os.environ.setdefault(name, _FEW_SHAPES)
+
+
+def most_shapes_kept() -> int:
+    limits = (os.environ.get(name, "") for name in _KEPT_SHAPES)
+    return max(int(limit if limit.isdecimal() else _USUAL_SHAPES) for limit in limits)
 
 
 def sites_together(rows: int, row_bytes: int, device: torch.device) -> int:

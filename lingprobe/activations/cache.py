@@ -19,7 +19,7 @@ from lingprobe.activations.shelves import Shelf
 from lingprobe.errors import InputError
 from lingprobe.files import DRAFT_SUFFIX
 from lingprobe.models.capture import Site
-from lingprobe.models.identity import are_close, digest, long_trial_states, model_digest
+from lingprobe.models.identity import are_close, digest, long_trial_states, run_digests
 from lingprobe.models.language_model import LanguageModel
 from lingprobe.tensor_files import read_tensors, write_tensors
 
@@ -45,7 +45,7 @@ class CacheShelf(Shelf):
     @classmethod
     def of(cls, root: Path, model: LanguageModel, longest_window: int) -> "CacheShelf":
         """Weights do not show a hook or a switched-off adapter, so the model must also compute what it did then."""
-        states, name = long_trial_states(model, longest_window).nan_to_num(), model_digest(model.network)
+        states, name = long_trial_states(model, longest_window).nan_to_num(), run_digests(model)[0]
         tolerance = max(2 * torch.finfo(model.network.dtype).eps, 1e-4)
         for shelf in (cls(root / f"{name}.{number}") for number in count()):
             known = shelf.recall("trial")

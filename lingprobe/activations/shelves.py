@@ -44,8 +44,9 @@ class MemoryShelf(Shelf):
         return (chunk, site) in self.states
 
     def put(self, chunk: Chunk, states: Mapping[Site, Tensor]) -> None:
-        # Pinned memory is scarce, and is needed for the next copy.
-        self.states |= {(chunk, site): own.to(self.device, copy=own.is_pinned()) for site, own in states.items()}
+        for site, own in states.items():
+            # Pinned memory is scarce, and is needed for the next copy.
+            self.states[chunk, site] = own.to(self.device, copy=own.is_cpu and own.is_pinned())
 
     def get(self, chunk: Chunk, sites: Sequence[Site]) -> Iterator[Tensor]:
         return (self.states[chunk, site] for site in sites)

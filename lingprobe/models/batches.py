@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 _IGNORED = -100  # cross_entropy's own mark for a position with no target
 # A CPU is fastest while a batch's activations stay in cache. On a GPU, a larger batch would only add padding.
-CPU_BATCH_TOKENS, _MOST_GPU_TOKENS = 1024, 2**15
+CPU_BATCH_TOKENS, _MOST_GPU_TOKENS, _MOST_GPU_BYTES = 1024, 2**16, 6 * 2**30
 # What a block holds for a token at its fullest, in a gated MLP, as a multiple of the layer's width.
 _WIDTHS_PER_TOKEN = 32
 _BYTES_PER_ATTENTION_SCORE = 12
@@ -68,8 +68,8 @@ def tokens_per_batch(device: torch.device, token_bytes: int, room: int | None = 
     """On a GPU, as many as `room` and half of the free memory hold. On a CPU, memory must not change any rounding."""
     if device == HOST:
         return CPU_BATCH_TOKENS
-    spare = free_bytes(device) // 2
-    return min(max(min(spare, spare if room is None else room) // token_bytes, 1), _MOST_GPU_TOKENS)
+    spare = min(free_bytes(device) // 2, _MOST_GPU_BYTES, _MOST_GPU_BYTES if room is None else room)
+    return min(max(spare // token_bytes, 1), _MOST_GPU_TOKENS)
 
 
 def map_batches(

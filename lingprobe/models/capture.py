@@ -99,8 +99,10 @@ def read(model: Any, anatomy: Anatomy, batch: Batch, deepest: int) -> None:
         raise _Captured
 
     no_cache = {"use_cache": False} if anatomy.causal else {}
+    # No token of a causal model sees the padding after it, and without a mask a GPU can use flash attention.
+    mask = torch.ones_like(batch.mask) if anatomy.causal and batch.mask.is_cuda else batch.mask
     with watch_layer(anatomy, deepest, stop), suppress(_Captured):
-        model(input_ids=batch.token_ids, attention_mask=batch.mask, **no_cache)
+        model(input_ids=batch.token_ids, attention_mask=mask, **no_cache)
 
 
 def watch_layer(anatomy: Anatomy, layer: int, watcher: Watcher) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lingprobe.models.batches import Batch
 from lingprobe.models.encoding import EncodedText
-from lingprobe.models.identity import model_digest
+from lingprobe.models.identity import run_digests
 from lingprobe.models.interventions import Head, replacing, run_variants, summed_outputs
 from lingprobe.models.transfers import in_parts_or_on_host
 from lingprobe.probing.grids import Fitted
@@ -42,7 +42,7 @@ class _Ablations:
         numbers = torch.tensor([source.sentence for source in self.test.sources], device=HOST)
         self.sentences = numbers - numbers[0]
         # The next-token head has weights of its own, on which no activation depends.
-        self._loss_digest = self.model.loss and bench.archive.is_cached and model_digest(self.model.loss.network)
+        self._loss_digest = self.model.loss and bench.archive.is_cached and run_digests(self.model)[-1]
         self.stand_ins = self._stand_ins()
         self.intact_loss = self._loss("intact loss", [])
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from lingprobe.activations.budget import Overhead
+from lingprobe.activations.budget import Overhead, most_shapes_kept
 from lingprobe.backend import operations_for
+from lingprobe.models.batches import CPU_BATCH_TOKENS, like_lengths
 from lingprobe.models.encoding import EncodedText
 from lingprobe.models.interventions import variant_batch
 from lingprobe.models.language_model import LanguageModel
@@ -24,6 +25,9 @@ MOST_PATCHED_WORDS = 1000  # each needs a forward pass of its own
 _PER_WINDOW, _PER_ROW, _PER_TOKEN, _PER_CHARACTER, _PER_EXAMPLE, _PER_SCORE = 1000, 500, 64, 6, 48, 2000
 # Bytes of a solver's or a metric's arrays: for a row, for a row of one cell, and for a pair of features.
 _PER_FITTED_ROW, _PER_FITTED_CELL_ROW, _PER_SCORED_ROW, _PER_SCORED_CELL_ROW, _PER_MATRIX_ENTRY = 150, 40, 300, 24, 64
+# Bytes of the code that oneDNN compiles for one shape of product, unless that is too small to be given to it.
+_PER_SHAPE, _FEWEST_COMPILED_MULTIPLICATIONS = 430_000, 2**22
+_SHAPES_PER_BATCH, _BATCH_SIZES_OF_DISTINCT_TOKENS = 5, 32
 _WEIGHT_COPIES = 40  # L-BFGS's history, and its other vectors
 _LEAST_L2_FOR_16_BITS = 1e-5
 
@@ -36,8 +40,11 @@ def overhead_of(
     grids = [(together, anatomy.width)] + [(together * anatomy.heads, anatomy.head_width)] * plan.heads
     fitting = max(_fitting(model, plan, task, cells, width) for task in tasks for cells, width in grids)
     if "random-projection" in plan.controls:
-        fitting += 8 * anatomy.head_width * (3 * together * len(material.text.sources) + len(layers) * anatomy.width)
+        projected = together * len(material.text.sources) * anatomy.head_width * max(model.network.dtype.itemsize, 4)
+        narrow = max(_fitting(model, plan, task, together, anatomy.head_width) for task in tasks)
+        fitting = max(fitting, projected + max(2 * projected, narrow))
     held = _text(material.text) + sum(map(_labels, tasks)) + _results(model, material, plan, tasks)
+    held += _PER_SHAPE * min(_product_shapes(model, material.text, plan, tasks, len(grids)), most_shapes_kept())
     return Overhead(held, fitting, _interventions(model, material, plan, tasks))
 
 
@@ -51,6 +58,23 @@ def _text(text: EncodedText) -> int:
 def _labels(task: Task | TreeTask) -> int:
     forest = [*task.kept, *task.held, *task.test] if isinstance(task, TreeTask) else []
     return _PER_EXAMPLE * sum(task.sizes) + sum(parses.trees.distances.nbytes for parses in forest)
+
+
+def _product_shapes(
+    model: LanguageModel, text: EncodedText, plan: Plan, tasks: Sequence[Task | TreeTask], grids: int
+) -> int:
+    """Those that vary with the text: a few for each size of batch, and for each stack of trees."""
+    if model.network.device != HOST:
+        return 0
+    texts = [window.token_ids for window in text.windows]
+    sizes = {len(batch) * len(texts[batch[0]]) for batch in like_lengths(texts, CPU_BATCH_TOKENS)}
+    count = sum(4 * size * model.anatomy.width**2 >= _FEWEST_COMPILED_MULTIPLICATIONS for size in sizes)
+    if model.anatomy.tokenwise:  # only interventions then read whole batches
+        count = min(2 * count, _BATCH_SIZES_OF_DISTINCT_TOKENS) + count * bool(
+            plan.ablated or plan.sweep or plan.patched
+        )
+    trees = sum(4 * len(own.kept) + 2 * len(own.held) + len(own.test) for own in tasks if isinstance(own, TreeTask))
+    return _SHAPES_PER_BATCH * count + grids * trees
 
 
 def _outputs(task: Task | TreeTask) -> int:

@@ -130,8 +130,7 @@ class Workbench:
         fitted = task.fit(values[:split], replace(settings, validate=like is None), *penalties)
         self.archive.trim_heap()
         if isinstance(task, Task):
-            features = task.test.features(values[split:])
-            predicted = (fitted.top_classes if task.classes else fitted.outputs)(features, settings.backend)
+            predicted = task.predict(fitted, values[split:], settings.backend)
             predicted, *parts = download_together([predicted, *vars(fitted).values()])
             probes, draws = type(fitted)(*parts), task.measure(predicted, self.bootstrap)
         else:
