@@ -16,7 +16,9 @@ Stages = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 @contextmanager
 def shown_progress(stage: str, size: int) -> Iterator[Callable[[int], None]]:
     columns = TextColumn("{task.description:<22}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=Console(file=lenient(sys.stderr)), refresh_per_second=2) as bar:
+    console = Console(file=lenient(sys.stderr))
+    # Left to itself, rich replaces the whole process's streams, and sends what is printed to the bar's.
+    with Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=False, redirect_stderr=False) as bar:
         task = bar.add_task(stage, total=size)
         yield lambda count: bar.advance(task, count)
 

@@ -24,6 +24,6 @@ def read_tensors(path: Path, kind: str, newest: str, otherwise: str) -> tuple[di
         raise InputError(f"cannot read {path} as a safetensors file: {error}") from error
     if facts.get("format") != kind:
         raise InputError(f"{path} {otherwise}")
-    if (found := facts.get("format_version")) not in map(str, range(1, int(newest) + 1)):
+    if (found := facts.get("format_version")) not in [str(own + 1) for own in range(int(newest))]:
         raise InputError(f"{path} has format version {found}, but this lingprobe reads up to {newest}; upgrade it")
     return tensors, facts

@@ -1,17 +1,16 @@
 """The fastest matrix product this machine has."""
 
 import platform
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lingprobe_kernels.cpu.openmp import lock_for_forks
 from lingprobe_kernels.cpu.openmp import one_thread as one_thread
+from lingprobe_kernels.cpu.openmp import shared_by_threads
 
 # torch sends fp32 products to MKL, which runs at half of oneDNN's rate on AMD processors.
 _HAS_ONEDNN = (
@@ -21,10 +20,6 @@ _HAS_ONEDNN = (
 )
 # Below this many multiplications, setting oneDNN up costs more than it saves.
 _SMALLEST_PRODUCT = 2**22
-
-_switching = lock_for_forks()
-_inside: Counter[Any] = Counter()  # for each of torch's libraries, the calls of `full_precision` that have not ended
-_suspended: dict[Any, str] = {}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -50,32 +45,27 @@ def _suits_onednn(x: Tensor, multiplications: int) -> bool:
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Suspend autocast and the tf32 or bf16 products that the calling program may have switched on.
+    """Suspend autocast and the tf32 or bf16 products that the calling program may have switched on."""
+    with _IEEE_ON_CUDA() if device.type == "cuda" else _IEEE_ON_HOST(), torch.autocast(device.type, enabled=False):
+        yield
 
-    torch has one such switch for the whole process, so it goes back only when the last thread has left.
-    """
-    library: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    with _switching:
-        _inside[library] += 1
-        if library.matmul.fp32_precision in ("tf32", "bf16"):
-            _suspended[library], library.matmul.fp32_precision = library.matmul.fp32_precision, "ieee"
+
+@contextmanager
+def _ieee_products(settings: Any) -> Iterator[None]:
+    previous = settings.fp32_precision
+    if reduced := previous in ("tf32", "bf16"):
+        settings.fp32_precision = "ieee"
     try:
-        with torch.autocast(device.type, enabled=False):
-            yield
+        yield
     finally:
-        with _switching:
-            _inside[library] -= 1
-            if not _inside[library] and library in _suspended:
-                _resume(library.matmul, _suspended.pop(library))
+        if reduced:
+            settings.fp32_precision = "none"  # which follows `torch.backends.fp32_precision`, as it may have before
+            if settings.fp32_precision != previous:
+                settings.fp32_precision = previous
 
 
-def _resume(settings: Any, precision: str) -> None:
-    if settings.fp32_precision != "ieee":  # the program has chosen anew
-        return
-    # If the precision came from `torch.backends.fp32_precision`, it should go on following that.
-    settings.fp32_precision = "none"
-    if settings.fp32_precision != precision:
-        settings.fp32_precision = precision
+_IEEE_ON_CUDA = shared_by_threads(lambda: _ieee_products(torch.backends.cuda.matmul))
+_IEEE_ON_HOST = shared_by_threads(lambda: _ieee_products(cast(Any, torch.backends.mkldnn).matmul))
 
 
 def row_sums(x: Tensor) -> Tensor:

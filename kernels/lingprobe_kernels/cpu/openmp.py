@@ -3,8 +3,8 @@
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
@@ -41,6 +41,30 @@ def lock_for_forks() -> threading.Lock:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
+
+
+def shared_by_threads(
+    switch: Callable[[], AbstractContextManager[object]],
+) -> Callable[[], AbstractContextManager[None]]:
+    """For a setting of the whole process: the first thread to enter switches it, and the last to leave puts it back."""
+    lock, switched, inside = lock_for_forks(), ExitStack(), 0
+
+    @contextmanager
+    def shared() -> Iterator[None]:
+        nonlocal inside
+        with lock:
+            if not inside:
+                switched.enter_context(switch())
+            inside += 1
+        try:
+            yield
+        finally:
+            with lock:
+                inside -= 1
+                if not inside:
+                    switched.close()
+
+    return shared
 
 
 # A forked process has none of its parent's threads, and GNU OpenMP would wait for them for ever. So they are ended
