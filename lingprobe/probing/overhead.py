@@ -36,7 +36,7 @@ def overhead_of(
     model: LanguageModel, material: Material, plan: Plan, tasks: Sequence[Task | TreeTask], together: int
 ) -> Overhead:
     """`together` is how many layers, or layers of heads, are fitted at once."""
-    anatomy, layers = model.anatomy, plan.layers_of(model.anatomy)
+    anatomy = model.anatomy
     grids = [(together, anatomy.width)] + [(together * anatomy.heads, anatomy.head_width)] * plan.heads
     fitting = max(_fitting(model, plan, task, cells, width) for task in tasks for cells, width in grids)
     if "random-projection" in plan.controls:
