@@ -7,14 +7,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny_models import CAUSAL, ENCODERS, sample_sentences, tiny_model, tiny_tokenizer
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel
 
-from lingprobe import InputError
+from lingprobe import InputError, probe
 from lingprobe.corpus.sentence import Sentence, Word
 from lingprobe.models.capture import capture
 from lingprobe.models.encoding import encode
 from lingprobe.models.language_model import open_model
-from lingprobe.models.tokenization import special_tokens
 from lingprobe.models.working_copy import FastGelu
 
 FAMILIES = pytest.mark.parametrize("family", [*CAUSAL, *ENCODERS])
@@ -109,17 +108,6 @@ def test_words_without_tokens_are_counted():
     assert ([source.word.form for source in text.sources], text.words_without_tokens) == (["a", "b"], 2)
 
 
-def test_the_start_token():
-    assert special_tokens(tiny_tokenizer(bos_token="<|im_start|>", eos_token="<|im_start|>"), True) == ([0], [])
-    assert special_tokens(tiny_tokenizer("bert"), causal=True) == ([2], [])
-    assert special_tokens(tiny_tokenizer("bert"), causal=False) == ([2], [3])
-
-
-def test_a_chat_model_does_not_start_with_a_turn(hub):
-    tokenizer = AutoTokenizer.from_pretrained(hub("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    assert tokenizer.decode(special_tokens(tokenizer, causal=True)[0]) == "<|endoftext|>"
-
-
 def test_the_callers_model_comes_back_unchanged():
     model = tiny_model("gpt2").bfloat16().train()
     before = copy.deepcopy(model)
@@ -151,6 +139,72 @@ def test_unsupported_architectures(family, options):
     model = AutoModel.from_config(AutoConfig.for_model(family, **options))
     with pytest.raises(InputError, match=f"unsupported architecture {type(model).__name__}"):
         open_model((model, tiny_tokenizer()))
+
+
+def other_family(family, **options):
+    sizes = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 40}
+    torch.manual_seed(0)
+    return AutoModel.from_config(AutoConfig.for_model(family, vocab_size=600, **sizes | options)).eval()
+
+
+def add_the_batchs_mean(module, inputs, output):
+    return output + output.mean(0)
+
+
+def add_the_next_token(module, inputs, output):
+    return output + output.roll(-1, 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "hook", "causal", "batching"),
+    [
+        ("xlm", {"pad_index": 1}, None, False, "padded"),
+        ("xlm", {"pad_index": 1, "causal": True}, None, True, "padded"),
+        ("convbert", {"embedding_size": 24}, None, False, "unpadded"),
+        ("nystromformer", {}, None, False, "unpadded"),
+        ("markuplm", {}, None, False, "padded"),
+        ("deberta-v2", {"conv_kernel_size": 3, "num_hidden_layers": 3}, None, False, "unpadded"),
+        ("llama", {"is_causal": False}, None, False, "padded"),
+        ("llama", {}, add_the_next_token, False, "unpadded"),
+        ("llama", {}, add_the_batchs_mean, True, "single"),
+    ],
+)
+def test_each_text_gets_the_states_that_the_model_gives_it_alone(family, options, hook, causal, batching):
+    model, tokenizer = other_family(family, **options), tiny_tokenizer("bert")
+    if hook:
+        model.layers[0].mlp.register_forward_hook(hook)
+    anatomy, layer = open_model((model, tokenizer)).anatomy, model.config.num_hidden_layers - 1
+    assert (anatomy.causal, anatomy.batching) == (causal, batching)
+    found, text = run(model, tokenizer, sample_sentences()[:8], layers=[0, layer])
+    for token_ids, rows, spans in text.windows:
+        with torch.no_grad():
+            states = model(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
+        expected = torch.stack([states[0][0], states[layer][0]], 1)[[span[0] for span in spans]]
+        assert_close(found.layers[rows], expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
+def test_rounding_is_not_taken_for_a_dependence(family):
+    anatomy = open_model((tiny_model(family), tiny_tokenizer(family)), dtype="bf16").anatomy
+    assert (anatomy.causal, anatomy.batching) == (family in CAUSAL, "padded")
+
+
+def test_a_hybrid_model_gives_its_layers_but_no_heads(treebank):
+    kinds = {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}
+    pair = other_family("lfm2", **kinds), tiny_tokenizer()
+    with pytest.raises(InputError, match=r"unsupported architecture Lfm2Model: not every block .* --no-heads"):
+        probe(pair, *treebank)
+    found, text = run(*pair, sample_sentences()[:1], "every", with_heads=False)
+    states = pair[0](torch.tensor([text.windows[0].token_ids]), output_hidden_states=True).hidden_states
+    assert_close(found.layers[:, 1], states[1][0, [span[0] for span in text.windows[0].spans]])
+
+
+def test_blocks_without_one_output_for_each_token_are_refused():
+    looped = tiny_model("llama")
+    looped.model.layers[1] = looped.model.layers[0]
+    for model, reason in (looped, "more than once"), (other_family("longformer", attention_window=4), "residual"):
+        with pytest.raises(InputError, match=f"unsupported architecture .*{reason}"):
+            open_model((model, tiny_tokenizer()))
 
 
 def test_a_checkpoint_with_missing_weights_is_refused(tmp_path):

@@ -65,6 +65,8 @@ def test_regression_baselines():
 def test_tasks_that_cannot_run_say_why():
     with pytest.raises(UnfitTask, match="only one class"):
         task_of("pos", tagged("a", N=20), tagged("a", V=2))
+    with pytest.raises(UnfitTask, match="which has N, V; the test has NOUN"):
+        task_of("pos", tagged("a", N=9, V=9), tagged("a", NOUN=2))
     with pytest.raises(UnfitTask, match="4 to train on"):
         task_of("pos", tagged("a", N=2, V=2), tagged("a", V=2))
 

@@ -47,6 +47,18 @@ def tiny_tokenizer(family="gpt2", **options):
     return PreTrainedTokenizerFast(tokenizer_object=copy.deepcopy(_word_piece()), **specials | options)
 
 
+def piece_tokenizer(pieces, start="<s>", byte_fallback=False, **options):
+    """A unigram model with just these pieces, which may span words. `start` is what it puts before a text."""
+    tokens = ["<unk>", "<s>", "</s>", *pieces, *(f"<0x{byte:02X}>" for byte in range(256 * byte_fallback))]
+    backend = Tokenizer(models.Unigram([(token, -1.0) for token in tokens], 0, byte_fallback))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    if start:
+        backend.post_processor = processors.TemplateProcessing(f"{start} $A", special_tokens=[(start, 1)])
+    specials = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **specials | options)
+
+
 @cache
 def sample_sentences():
     return read_conllu(SAMPLE_CORPUS)

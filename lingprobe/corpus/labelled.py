@@ -63,6 +63,8 @@ def read_labelled(path: str | Path) -> list[LabelledText]:
         if not (label and text):
             layout = "label,text" if is_csv else "label<TAB>text"
             raise InputError(f"{path}:{line}: expected {layout}, but the {'text' if label else 'label'} is missing")
+        if "\n" in cells[text_column]:  # a rendered chat may end in a line break, which is then its last token
+            text = cells[text_column]
         spelling = spellings.setdefault(loosely(label), label)
         if unicodedata.normalize("NFC", spelling) != unicodedata.normalize("NFC", label):
             raise InputError(f"{path}:{line}: the label {label!r} is written {spelling!r} on an earlier line")

@@ -68,7 +68,8 @@ class EncodedText:
     words_without_tokens: int = 0
     words_sharing_tokens: int = 0
     unknown_words: int = 0
-    obscured_rows: list[int] = field(default_factory=list)  # those of words that share a token or are unknown
+    sharing_rows: list[int] = field(default_factory=list)  # those of the words that share a token
+    unknown_rows: list[int] = field(default_factory=list)  # those that are nothing but the unknown token
 
     def add(self, passage: Sentence, places: Sequence[Place], tokens: Tokens, frame: Frame, pool: str) -> None:
         """Append a text that the model reads as one. `places` has an entry for each of its words."""
@@ -93,13 +94,13 @@ class EncodedText:
         found, visible = {row.word for row in rows}, [not word.form.isspace() for word in passage.words]
         self.words_without_tokens += sum(seen and index not in found for index, seen in enumerate(visible))
         whole_words = [row for row in align(passage, tokens.offsets, "mean") if visible[row.word]]
-        sharing, unknown = sharing_words(whole_words), set()
+        if sharing := sharing_words(whole_words):
+            self.words_sharing_tokens += len(sharing)
+            self.sharing_rows += [number for number, row in enumerate(rows, len(self.sources)) if row.word in sharing]
         if unknown_token in tokens.ids:
-            unknown = {row.word for row in whole_words if unknown_token in tokens.ids[row.start : row.stop]}
-        self.words_sharing_tokens += len(sharing)
-        self.unknown_words += len(unknown)
-        if obscured := sharing | unknown:
-            self.obscured_rows += [number for number, row in enumerate(rows, len(self.sources)) if row.word in obscured]
+            self.unknown_words += sum(unknown_token in tokens.ids[row.start : row.stop] for row in whole_words)
+            spelled = enumerate((set(tokens.ids[row.start : row.stop]) for row in rows), len(self.sources))
+            self.unknown_rows += [number for number, own in spelled if own == {unknown_token}]
 
     def part(self, rows: Sequence[int]) -> "EncodedText":
         """These rows, numbered from 0 again, and the windows that hold them."""

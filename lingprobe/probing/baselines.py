@@ -5,12 +5,14 @@ Each baseline is a table from one fact about a word to its label.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from lingprobe.models.encoding import EncodedText, RowSource
 from lingprobe.probing.bootstrap import Bootstrap
+from lingprobe.probing.material import Material
 from lingprobe.probing.scores import Cell, Outcome, Score
 from lingprobe.probing.structure import TreeTask, chain
 from lingprobe.probing.tasks import Task
@@ -36,24 +38,35 @@ def baseline_scores(task: Task | TreeTask, bootstrap: Bootstrap) -> Iterator[Sco
 
 
 def ceiling_scores(
-    tasks: Sequence[Task | TreeTask], text: EncodedText, training_rows: int, bootstrap: Bootstrap
-) -> Iterator[list[Score]]:
-    """For each task, its best possible score if it tests words that share a token or are unknown; else nothing.
+    tasks: Sequence[Task | TreeTask], material: Material, bootstrap: Bootstrap, unknown_alike: bool = False
+) -> Iterator[Score]:
+    """The best possible score of each task that tests words that share a token or are unknown.
 
     Rows that are the same tokens of the same input have the same activations, so they get one answer.
+    With `unknown_alike`, so do all rows that are nothing but the unknown token, as if their context told nothing.
     """
-    obscured = torch.tensor(text.obscured_rows, dtype=torch.long, device=HOST) - training_rows
-    kinds = _kinds(text, training_rows) if (obscured >= 0).any() else None
+    text, training_rows = material.text, material.training_rows
+
+    def in_test(rows: list[int]) -> Tensor:
+        return torch.tensor([row - training_rows for row in rows if row >= training_rows], device=HOST).long()
+
+    unknown = in_test(text.unknown_rows)
+    obscured = unknown if unknown_alike else torch.cat([in_test(text.sharing_rows), unknown])
+    if not len(obscured):
+        return
+    kinds = _kinds(text, training_rows)
+    if unknown_alike:
+        kinds[unknown] = kinds.max() + 1
     for task in tasks:
-        rows = task.test_rows if isinstance(task, TreeTask) else task.test.rows
-        if kinds is None or not torch.isin(rows, obscured).any():
-            yield []
-            continue
-        if isinstance(task, TreeTask):
-            best = {"uuas": task.ceiling(kinds, bootstrap)}
-        else:
-            best = dict([next(iter(task.measure(_best_answers(task, kinds[rows])[:, None], bootstrap).items()))])
-        yield list(Outcome([Cell()], best).scores(task.name, "ceiling"))
+        if torch.isin(task.test_rows if isinstance(task, TreeTask) else task.test.rows, obscured).any():
+            yield from Outcome([Cell()], _best(task, kinds, bootstrap)).scores(task.name, "ceiling")
+
+
+def _best(task: Task | TreeTask, kinds: Tensor, bootstrap: Bootstrap) -> dict[str, Tensor]:
+    """The main metric's draws. The best answers for it need not be the best for the others."""
+    if isinstance(task, TreeTask):
+        return {"uuas": task.ceiling(kinds, bootstrap)}
+    return dict(islice(task.measure(_best_answers(task, kinds[task.test.rows])[:, None], bootstrap).items(), 1))
 
 
 def _kinds(text: EncodedText, training_rows: int) -> Tensor:

@@ -50,9 +50,9 @@ def run_study(model: LanguageModel, material: Material, plan: Plan, resources: R
     by_task = bench.survey(Reading("the text", model, bench.layers), partial(_examine, bench))
     intact = [Fitted.of(task, [part.fit for part in parts]) for task, parts in zip(tasks, by_task, strict=True)]
     scores: list[Score] = []
-    ceilings = ceiling_scores(tasks, material.text, material.training_rows, bootstrap)
-    for (task, _, outcome), ceiling in zip(intact, ceilings, strict=True):
-        scores += [*baseline_scores(task, bootstrap), *ceiling]
+    ceilings = list(ceiling_scores(tasks, material, bootstrap))
+    for task, _, outcome in intact:
+        scores += [*baseline_scores(task, bootstrap), *(own for own in ceilings if own.task == task.name)]
         scores += outcome.scores(task.name, "probe", test=partial(bootstrap.p_values, task.chance(bootstrap)))
     for name, control in ON_INTACT_ACTIVATIONS.items():
         for fitted, parts in zip(intact, by_task, strict=True):
@@ -64,7 +64,7 @@ def run_study(model: LanguageModel, material: Material, plan: Plan, resources: R
         scores += ablation_scores(bench, intact)
     if "random-weights" in plan.controls:
         scores += random_weights_scores(bench, intact)
-    rows, notes = {task.name: task.sizes for task in tasks}, material.notes + _notes(bench) + _text_notes(bench, scores)
+    rows, notes = {task.name: task.sizes for task in tasks}, material.notes + _notes(bench) + _text_notes(bench, ceilings)
     probes = Probes.of(model, material.pool, int(plan.settings.seed), intact)
     trees = dict(sorted(item for parts in by_task for part in parts for item in part.trees.items()))
     return Findings(scores, rows, skipped, material.text.words_without_tokens, notes, probes, trees)
@@ -141,7 +141,7 @@ def _notes(bench: Workbench) -> list[str]:
     return notes
 
 
-def _text_notes(bench: Workbench, scores: list[Score]) -> list[str]:
+def _text_notes(bench: Workbench, ceilings: list[Score]) -> list[str]:
     text, train, test = bench.material.text, bench.material.train, bench.material.test
     labelled, notes = bench.plan.tasks == ["label"], []
     texts, words = ("texts", "Texts") if labelled else ("sentences", "Words")
@@ -152,9 +152,15 @@ def _text_notes(bench: Workbench, scores: list[Score]) -> list[str]:
         notes.append(f"Words that share a token with a neighbour: {text.words_sharing_tokens:,}")
     if text.unknown_words:
         notes.append(f"{words} that the model sees, wholly or in part, as its unknown token: {text.unknown_words:,}")
-    if ceilings := [f"{own.task} {own.value:.3f}" for own in scores if own.condition == "ceiling"]:
-        notes.append(f"The ceiling is the best score that those {words.lower()} leave possible: {', '.join(ceilings)}")
+    if ceilings:
+        notes.append(f"The ceiling is the best score that those {words.lower()} leave possible: {_listed(ceilings)}")
+    if lower := list(ceiling_scores(bench.tasks, bench.material, bench.bootstrap, unknown_alike=True)):
+        notes.append(f"Only context tells unknown {words.lower()} apart; without it the best is {_listed(lower)}")
     for task in bench.tasks:
         if isinstance(task, Task) and task.classes and (unseen := int((task.test.targets < 0).sum())):
             notes.append(f"{task.name}: test rows that count as missed because training lacks their class: {unseen:,}")
     return notes
+
+
+def _listed(scores: list[Score]) -> str:
+    return ", ".join(f"{score.task} {score.value:.3f}" for score in scores)

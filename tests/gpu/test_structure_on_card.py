@@ -1,0 +1,36 @@
+"""The structural probes, with their activations on a card."""
+
+import pytest
+import torch
+from test_structure import corpus, embedded
+
+from lingprobe.probing.bootstrap import Bootstrap
+from lingprobe.probing.structure import build_tree_task
+from lingprobe.solvers.settings import Settings
+
+
+@pytest.fixture(scope="module")
+def planted():
+    torch.manual_seed(0)
+    sentences, sources = corpus(40, 0, shortest=11)
+    values = embedded(sentences)
+    return build_tree_task(sources, sources, 0), torch.stack([values, torch.randn_like(values)], 1)
+
+
+@pytest.mark.every_card
+def test_the_scores_are_the_hosts(planted):
+    (task, values), found = planted, []
+    for own in values, values.cuda():
+        probes = task.fit(own, Settings(max_iter=8))
+        found.append(torch.cat(list(task.evaluate(probes, own, Bootstrap(40, 0, 0)).values())))
+    assert found[0][0, 0] > 0.9 > 0.5 > found[0][0, 1]
+    torch.testing.assert_close(found[1][[0, 1]], found[0][[0, 1]], rtol=0, atol=0.05)
+
+
+def test_an_epoch_waits_for_the_card_at_most_once_for_each_probe(planted, pretend):
+    (task, values), syncs = planted, []
+    for epochs in 1, 4:
+        with pretend.counting() as counts:
+            task.fit(values.cuda(), Settings(max_iter=epochs))
+        syncs.append(counts.syncs)
+    assert syncs[1] - syncs[0] <= 2 * 3
