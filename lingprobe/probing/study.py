@@ -64,7 +64,10 @@ def run_study(model: LanguageModel, material: Material, plan: Plan, resources: R
         scores += ablation_scores(bench, intact)
     if "random-weights" in plan.controls:
         scores += random_weights_scores(bench, intact)
-    rows, notes = {task.name: task.sizes for task in tasks}, material.notes + _notes(bench) + _text_notes(bench, ceilings)
+    rows, notes = (
+        {task.name: task.sizes for task in tasks},
+        material.notes + _notes(bench) + _text_notes(bench, ceilings),
+    )
     probes = Probes.of(model, material.pool, int(plan.settings.seed), intact)
     trees = dict(sorted(item for parts in by_task for part in parts for item in part.trees.items()))
     return Findings(scores, rows, skipped, material.text.words_without_tokens, notes, probes, trees)
