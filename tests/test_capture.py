@@ -163,7 +163,7 @@ def add_the_next_token(module, inputs, output):
         ("convbert", {"embedding_size": 24}, None, False, "unpadded"),
         ("nystromformer", {}, None, False, "unpadded"),
         ("markuplm", {}, None, False, "padded"),
-        ("deberta-v2", {"conv_kernel_size": 3, "num_hidden_layers": 3}, None, False, "unpadded"),
+        ("deberta-v2", {"conv_kernel_size": 3, "num_hidden_layers": 3}, None, False, "padded"),
         ("llama", {"is_causal": False}, None, False, "padded"),
         ("llama", {}, add_the_next_token, False, "unpadded"),
         ("llama", {}, add_the_batchs_mean, True, "single"),

@@ -137,3 +137,27 @@ def test_the_sample_is_big_enough_and_fully_labelled():
     words = [word for sentence in sample_sentences() for word in sentence.words]
     assert len(words) >= 15_000
     assert all(word.upos and word.depth is not None for word in words)
+
+
+@given(st.permutations(range(10)), st.booleans())
+def test_columns_in_the_order_that_the_file_declares(read, order, with_lemmas):
+    def rewritten(cells, extra):
+        return [cells[column] for column in order if with_lemmas or column != 2] + [extra]
+
+    names = ["ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC"]
+    plain = CLEAN.replace("\t#\t", "\t+\t")  # in the first column, it would open a comment
+    rows = ["\t".join(rewritten(row.split("\t"), "*")) if "\t" in row else row for row in plain.split("\n")]
+    header = f"# global.columns = {' '.join(rewritten(names, 'PARSEME:MWE'))}"
+    assert read("\n".join([header, *rows])) == read(plain)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("# global.columns = FORM UPOS\na\tX\n", ":1: global.columns must name ID and FORM"),
+        ((line(1, "_", 0) + line(2, "_", 1) + "\n") * 2, " has no text"),
+    ],
+)
+def test_treebanks_without_their_words(read, content, message):
+    with pytest.raises(InputError, match=rf"tree\.conllu{message}"):
+        read(content)

@@ -99,6 +99,15 @@ def test_each_task_takes_the_words_that_have_its_label(tiny_folder, tmp_path):
     assert report.skipped == {"xpos": "too few labelled rows: 0 to train on and 0 to test on"}
 
 
+def test_sentences_whose_text_is_withheld_are_left_out(treebank, tmp_path):
+    withheld = "\n\n" + line(1, "_", 0, "SECRET") + line(2, "_", 1)
+    (tmp_path / "bank").write_text(treebank[1].read_text(encoding="utf-8") + withheld * 3, encoding="utf-8")
+    report = probe((tiny_model("gpt2"), tiny_tokenizer()), tmp_path / "bank", tasks="depth", layers=[0], resamples=0)
+    assert report.notes[0] == "Sentences left out because every form is _: 3"
+    words = sum(len(sentence.words) for sentence in read_conllu(treebank[1]))
+    assert report.table.train_rows[0] + report.table.test_rows[0] == words
+
+
 def test_steering_ignores_padding_options_and_training_mode():
     odd = Steerer(tiny_model("gpt2").train(), tiny_tokenizer(padding_side="left", pad_token="<|im_start|>"))
     found, usual = (own.generate(["A", PROMPT], [WORDS], length=6, **GREEDY) for own in (odd, tiny_steerer()))

@@ -50,6 +50,13 @@ def test_lines_without_a_full_stop_stay_apart(read):
     assert [sentence.text for sentence in read("Rain Stops Play\nMarkets Fall")] == ["Rain Stops Play", "Markets Fall"]
 
 
+@pytest.mark.parametrize(
+    "lines", ["I like it .\nA dog ran .\n", "IT RAINED\nWE LEFT\n", "It rained.\n\nIt snowed.\n\n"]
+)
+def test_short_lines_of_one_length_are_still_prose(read, lines):
+    assert len(read(lines * 5)) == 10
+
+
 def test_a_line_longer_than_spacy_takes(read, monkeypatch):
     monkeypatch.setattr("lingprobe.corpus.raw_text._LONGEST_PASSAGE", 50)
     assert " ".join(sentence.text for sentence in read("word " * 100)) == "word " * 99 + "word"
@@ -64,7 +71,18 @@ def test_the_english_pipeline(read, english_spacy):
     assert first.words[1].deprel == "root"
 
 
-@pytest.mark.parametrize(("content", "message"), [(" \n", "holds no text"), ("a\tb\nc\td\n", "tab-separated columns")])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (" \n", "holds no text"),
+        ("a\tb\nc\td\n", "tab-separated columns"),
+        ("-DOCSTART- -X- -X- O\n\nEU NNP B-NP B-ORG\n", "CoNLL-2003"),
+        ("EU B-ORG\nrejects O\nit O\n. O\n" * 2, "CoNLL-2003"),
+        ("the det\nferry noun\nleft verb\n\n" * 4, "CoNLL-2003"),
+        ("The/DT ferry/NN left/VBD ./.\n" * 3, "joined to their tags"),
+        ("__label__good Fine work\n", "fastText"),
+    ],
+)
 def test_files_that_are_not_plain_text(read, content, message):
     with pytest.raises(InputError, match=message):
         read(content)

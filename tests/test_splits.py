@@ -38,7 +38,8 @@ def test_copies_stay_on_one_side(drawn, seed):
 
 def test_documents_stay_whole_with_their_copies_and_but_for_a_stock_phrase():
     twice = [sentence(f"{document // 2} {n}", document) for document in range(80) for n in range(5)]
-    for sentences in twice, [*twice[::2], *(sentence("Thanks.", document) for document in range(80))]:
+    signed = [sentence(f"{document} {n}" if n else "Thanks.", document) for document in range(40) for n in range(10)]
+    for sentences in twice, signed:
         train, test = split(sentences, 0)
         assert {own.text for own in train}.isdisjoint(own.text for own in test)
         assert {own.document for own in train if own.text != "Thanks."}.isdisjoint(own.document for own in test)
@@ -109,7 +110,7 @@ def test_no_text_is_coded_by_a_probe_of_its_copy():
 @pytest.mark.parametrize(("count", "cells"), [(30, 48), (300, 6)])
 def test_structural_probes_of_noise_score_as_random_trees_do(count, cells):
     torch.manual_seed(0)
-    sentences, once = corpus(count, 0, shortest=9)
+    _, once = corpus(count, 0, shortest=9)
     train = [own._replace(sentence=own.sentence + n * count, first_copy=own.sentence) for n in (0, 1) for own in once]
     task, values = build_tree_task(train, once, 0), torch.randn(len(once), cells, 48)
     parts = [{n for own in part for n in own.sentences.tolist()} for part in (task.kept, task.stopping, task.held)]
@@ -117,9 +118,9 @@ def test_structural_probes_of_noise_score_as_random_trees_do(count, cells):
     probes = task.fit(values.repeat(2, 1, 1), Settings(max_iter=20))
     tested = task.evaluate(probes, torch.randn_like(values), Bootstrap(count, 0, 0))["uuas"]
     # Of the n (n - 1) / 2 pairs of words, a tree holds n - 1.
-    scored = [sum(word.upos == "X" for word in words) for words in sentences]
-    chance = sum(2 * (n - 1) / n for n in scored) / sum(n - 1 for n in scored)
-    assert [probes.validation.mean().item(), tested.mean().item()] == pytest.approx([chance] * 2, abs=0.04)
+    for found, forest in (probes.validation, task.held), (tested, task.test):
+        words = torch.cat([parses.scored.sum(1) for parses in forest])
+        assert found.mean() == pytest.approx((2 * (words - 1) / words).sum() / (words - 1).sum(), abs=0.04)
     # Other trees in the validation sentences change the score, and nothing in the probes.
     for parses in task.held:
         parses.trees.distances.mul_(2)

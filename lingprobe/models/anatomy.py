@@ -74,8 +74,7 @@ def find_anatomy(model: Any) -> Anatomy:
     if model.main_input_name != "input_ids" or not attending or not isinstance(heads, int):
         raise _unsupported(model, "it is not a stack of blocks that each attend over text")
     vocabulary, positions = _vocabulary(model), _positions(model, config)
-    text, first, second = _trial_texts(vocabulary, positions)
-    texts = [text, text + first, text + second]
+    texts = _trial_texts(vocabulary, positions)
     linears = {block: _attention_maps(block, heads) for block in chain(*attending)}
     together = _run(model, texts, list(chain(*stacks, *linears.values())))
     # A vision tower may be as deep and larger, but it does not run.
@@ -135,13 +134,15 @@ def _vocabulary(model: Any) -> int:
 
 
 def _trial_texts(vocabulary: int, positions: int | None) -> list[list[int]]:
-    """A text and two ways to go on, from the middle of the vocabulary, since special tokens lie at its ends.
+    """A short text, and two longer ones that start alike for as long as it is.
 
-    Together they have an odd length, which shows a model that pads its input to a multiple of its window.
+    Their length is odd, which shows a model that pads its input to a multiple of its window. The tokens are from
+    the middle of the vocabulary, since special ones lie at its ends.
     """
     length = max(min(_TRIAL_LENGTH, (positions or 2 * _TRIAL_LENGTH) // 2), 2)
-    tokens = [(vocabulary // 3 + place) % vocabulary for place in range(3 * length)]
-    return [tokens[:length], tokens[length : 2 * length - 1], tokens[2 * length : -1]]
+    tokens = [(vocabulary // 3 + place) % vocabulary for place in range(4 * length)]
+    short, start, first, second = (tokens[part * length :][:length] for part in range(4))
+    return [short, start + first[1:], start + second[1:]]
 
 
 def _run(
@@ -230,10 +231,7 @@ def _layer_ends(
 def _dependence(
     model: Any, ends: list[nn.Module], projections: list[nn.Module], together: _Trial, texts: list[list[int]]
 ) -> tuple[bool, Batching]:
-    """Whether a token's states ignore later tokens, and which batches leave them as they are.
-
-    `together` is a trial of `texts`: a short one, and two that go on from it in different ways.
-    """
+    """Whether a token's states ignore later tokens, and which batches leave them as they are."""
     depth = len(ends) if model.dtype.itemsize > 2 else min(len(ends), _LAYERS_COMPARED_IN_16_BITS)
     text, ends, projections = texts[0], ends[:depth], projections[:depth]
 

@@ -13,7 +13,7 @@ from lingprobe.models.decoder import Decoder
 from lingprobe.models.encoding import require_known_tokens
 from lingprobe.models.identity import model_digest
 from lingprobe.models.language_model import ModelSource, device_for
-from lingprobe.models.loading import load_pretrained, resolve_dtype
+from lingprobe.models.loading import load_pretrained, placing_weights, resolve_dtype
 from lingprobe.models.tokenization import decode, opening_tokens, opens_itself, special_tokens, tokenize
 from lingprobe.team import Team
 
@@ -83,9 +83,11 @@ def open_causal_model(
         if isinstance(source, str | os.PathLike):
             source = load_pretrained(os.fspath(source), precision, with_head=True)
         network, tokenizer = source
+        precision = resolve_dtype(dtype, place, network.dtype)
         if team is not None and team.size > 1:
             team.require_same(model=model_digest(network), dtype=precision)
-        decoder = Decoder(network, place, precision, operations)
+        with placing_weights(place):
+            decoder = Decoder(network, place, precision, operations)
     ends = network.generation_config.eos_token_id
     end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
     start, _ = special_tokens(tokenizer, True, getattr(network.config.get_text_config(), "bos_token_id", None))

@@ -14,6 +14,7 @@ from lingprobe.models.interventions import Head, replacing, run_variants, summed
 from lingprobe.models.transfers import in_parts_or_on_host
 from lingprobe.probing.grids import Fitted
 from lingprobe.probing.scores import Cell, Outcome, Score
+from lingprobe.probing.splits import text_numbers
 from lingprobe.probing.workbench import Reading, Workbench
 from lingprobe_kernels.devices import HOST
 
@@ -39,8 +40,7 @@ class _Ablations:
     def __init__(self, bench: Workbench) -> None:
         self.bench, self.model, self.test = bench, bench.model, bench.material.test_text()
         self.team, self.room = bench.archive.team, bench.archive.room()
-        numbers = torch.tensor([source.sentence for source in self.test.sources], device=HOST)
-        self.sentences = numbers - numbers[0]
+        self.sentences = text_numbers(self.test.sources)
         # The next-token head has weights of its own, on which no activation depends.
         self._loss_digest = self.model.loss and bench.archive.is_cached and run_digests(self.model)[-1]
         self.stand_ins = self._stand_ins()

@@ -28,7 +28,7 @@ def code_lengths(bench: Workbench, task: Task | TreeTask, grid: Grid, fit: Fit) 
         return None
     places = torch.randperm(int(task.train.sentences.max()) + 1, generator=bench.random(), device=HOST)
     shuffled = replace(task, train=task.train.take(places[task.train.sentences].argsort(stable=True)))
-    coded = online_code(shuffled, grid.values, fit.probes.l2.to(grid.values.device), bench.plan.settings)
+    coded = online_code(shuffled, grid.values, fit.probes.l2.to(grid.values.device), bench.settings_for(grid.values))
     bits, converged = (column.cpu() for column in coded)
     bits = bits + _PENALTY_BITS * (bench.plan.settings.l2 == "auto")
     uniform = len(task.train.rows) * math.log2(len(task.classes))

@@ -16,7 +16,7 @@ from lingprobe.probing.structure import TreeTask
 from lingprobe.probing.tasks import Task
 from lingprobe.solvers.curvature import sample_size
 from lingprobe.solvers.features import Features
-from lingprobe.solvers.structural import RANK, _quickest_dtype
+from lingprobe.solvers.structural import RANK, quickest_dtype
 from lingprobe_kernels.devices import HOST, fitting_device
 
 MOST_PATCHED_WORDS = 1000  # each needs a forward pass of its own
@@ -98,7 +98,7 @@ def _fitting(model: LanguageModel, plan: Plan, task: Task | TreeTask, cells: int
     (rows, _), device, stored = task.sizes, fitting_device(model.network.device), model.network.dtype
     least = 8 if stored == torch.float64 else 0
     if isinstance(task, TreeTask):
-        number, grouped_by = _quickest_dtype(device).itemsize, max(least, 4)
+        number, grouped_by = quickest_dtype(device).itemsize, max(least, 4)
         matrices = _PER_MATRIX_ENTRY * width**2 + 4 * 8 * RANK * width
     elif task.classes:
         is_weak = plan.settings.l2 != "auto" and float(plan.settings.l2) < _LEAST_L2_FOR_16_BITS

@@ -63,11 +63,9 @@ def run_study(model: LanguageModel, material: Material, plan: Plan, resources: R
     if plan.ablated or plan.sweep:
         scores += ablation_scores(bench, intact)
     if "random-weights" in plan.controls:
-        scores += random_weights_scores(bench, intact)
-    rows, notes = (
-        {task.name: task.sizes for task in tasks},
-        material.notes + _notes(bench) + _text_notes(bench, ceilings),
-    )
+        scores += bench.unless_out_of_memory("The random-weights control", random_weights_scores(bench, intact))
+    rows = {task.name: task.sizes for task in tasks}
+    notes = material.notes + _notes(bench) + _text_notes(bench, ceilings) + bench.notes
     probes = Probes.of(model, material.pool, int(plan.settings.seed), intact)
     trees = dict(sorted(item for parts in by_task for part in parts for item in part.trees.items()))
     return Findings(scores, rows, skipped, material.text.words_without_tokens, notes, probes, trees)
@@ -89,7 +87,7 @@ def _set_up(
         words = [source.word for source in material.text.sources]
         resources.team.require_same(options=plan.choices(), labels=digest(targets, words))
     test, layers = material.test, plan.layers_of(model.anatomy)
-    bootstrap = Bootstrap(test[-1].sentence - test[0].sentence + 1, plan.resamples, int(plan.settings.seed))
+    bootstrap = Bootstrap(len({source.text_number for source in test}), plan.resamples, int(plan.settings.seed))
     archive = Archive(model, material.text, material.training_rows, resources)
     bench = Workbench(model, material, plan, layers, tasks, bootstrap, archive, progress)
     later = {

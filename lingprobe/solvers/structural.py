@@ -112,7 +112,7 @@ def fit_maps(
     features = Features(values, torch.cat([trees.rows.flatten() for trees in everything]))
     sizes = [trees.rows.numel() for trees in everything]
     size = features.group_size(len(features.rows) * features.width * features.dtype.itemsize)
-    buffer = allocate((size, len(features.rows), features.width), _quickest_dtype(values.device), values.device)
+    buffer = allocate((size, len(features.rows), features.width), quickest_dtype(values.device), values.device)
     parts = []
     with full_precision(values.device):
         for group in features.groups(size):
@@ -124,7 +124,7 @@ def fit_maps(
     return [Maps.join(column) for column in zip(*parts, strict=True)]
 
 
-def _quickest_dtype(device: torch.device) -> torch.dtype:
+def quickest_dtype(device: torch.device) -> torch.dtype:
     """For the large products. On whitened features, bf16's rounding is lost in the noise of the batches."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32

@@ -17,6 +17,7 @@ from lingprobe.estimators.softmax import SoftmaxProbe
 from lingprobe.files import require_writable_file
 from lingprobe.models.causal_model import CausalModel, open_causal_model
 from lingprobe.models.language_model import ModelSource
+from lingprobe.models.signature import decoder_signature
 from lingprobe.progress import hidden_progress, shown_progress
 from lingprobe.solvers.holdout import VALIDATION_SHARE, hold_out
 from lingprobe.solvers.settings import Settings
@@ -77,7 +78,7 @@ def train_head(
     else:
         kept, held = _split(labels, groups, seed)
         accuracy = fit(kept).score(states[held], labels[held])
-    facts = {"model": opened.decoder.name, "fingerprint": opened.decoder.fingerprint(), "accuracy": accuracy}
+    facts = {"model": opened.decoder.name, "signature": decoder_signature(opened.decoder), "accuracy": accuracy}
     head = AttributeHead(probe.coef_.cpu(), probe.intercept_.cpu(), names, default_class, **facts)
     if out is not None:
         head.save(out)

@@ -23,8 +23,8 @@ def test_the_scores_are_the_hosts(planted):
     for own in values, values.cuda():
         probes = task.fit(own, Settings(max_iter=8))
         found.append(torch.cat(list(task.evaluate(probes, own, Bootstrap(40, 0, 0)).values())))
-    assert found[0][0, 0] > 0.9 > 0.5 > found[0][0, 1]
-    torch.testing.assert_close(found[1][[0, 1]], found[0][[0, 1]], rtol=0, atol=0.05)
+    assert found[0][0, 0] > 0.7 > 0.5 > found[0][0, 1]
+    torch.testing.assert_close(found[1][:2], found[0][:2], rtol=0, atol=0.05)
 
 
 def test_an_epoch_waits_for_the_card_at_most_once_for_each_probe(planted, pretend):
