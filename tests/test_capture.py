@@ -232,13 +232,15 @@ def test_activations_that_cannot_fit_are_refused_at_once(monkeypatch):
 def test_texts_that_start_alike_share_their_work(family):
     texts = [sentence_of(text) for text in ("The dog ran home .", "The dog sat .", "A dog sat .", "The dog sat .")]
     opened = open_model((tiny_model(family), tiny_tokenizer()))
-    text, rows = encode(texts, opened.tokenizer, opened.anatomy, "every"), []
+    text, rows = encode(texts * 3, opened.tokenizer, opened.anatomy, "every"), []
     plain = capture(opened.network, replace(opened.anatomy, tokenwise=[]), text, [1, 2])
     inner = next(opened.anatomy.blocks[0].mlp.children())
     inner.register_forward_hook(lambda module, inputs, output: rows.append(output.shape[:-1].numel()))
     shared = capture(opened.network, opened.anatomy, text, [1, 2])
     assert_close((shared.layers, shared.heads), (plain.layers, plain.heads), rtol=1e-4, atol=1e-4)
-    assert rows == [len({tuple(ids[: end + 1]) for ids, _, _ in text.windows for end in range(len(ids))})]
+    distinct = len({tuple(ids[: end + 1]) for ids, _, _ in text.windows for end in range(len(ids))})
+    assert rows == [-(-distinct // 32) * 32]  # rounded up, so that the products have few shapes
+    assert rows[0] < len(text.sources) / 2
 
 
 def test_a_users_hook_on_a_linear_map_still_runs_and_sees_whole_batches():

@@ -120,7 +120,8 @@ def test_structural_probes_of_noise_score_as_random_trees_do(count, cells):
     # Of the n (n - 1) / 2 pairs of words, a tree holds n - 1.
     for found, forest in (probes.validation, task.held), (tested, task.test):
         words = torch.cat([parses.scored.sum(1) for parses in forest])
-        assert found.mean() == pytest.approx((2 * (words - 1) / words).sum() / (words - 1).sum(), abs=0.04)
+        chance = (2 * (words - 1) / words).sum() / (words - 1).sum()
+        assert found.mean().item() == pytest.approx(chance.item(), abs=0.04)
     # Other trees in the validation sentences change the score, and nothing in the probes.
     for parses in task.held:
         parses.trees.distances.mul_(2)
