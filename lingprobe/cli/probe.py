@@ -114,11 +114,14 @@ def _add_resources(group: Any) -> None:
 
 
 def run(layers: list[list[int] | None] | None, out: str | None, **options: Any) -> None:
+    from lingprobe.activations.budget import keep_few_shapes
     from lingprobe.api import probe
 
     chosen = None if layers is None or None in layers else [layer for part in layers for layer in part or ()]
     if not out:
         require_writable(Path())
+    if options["memory"] is not None:
+        keep_few_shapes()
     report = probe(layers=chosen, out=out or None, progress=True, distributed=True, **options)
     if is_follower():
         return

@@ -64,7 +64,7 @@ def span_states(model: LanguageModel, layers: list[int], token_ids: Sequence[int
     window = Window([token % anatomy.vocabulary for token in token_ids], list(range(len(spans))), spans)
     states = {Site(k): torch.empty(len(spans), anatomy.width, dtype=torch.float32, device=device) for k in layers}
     capture_into(model.network, anatomy, [window], states)
-    return [states[Site(layer)].cpu() for layer in layers]
+    return list(torch.stack([states[Site(layer)] for layer in layers]).cpu())
 
 
 def are_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:

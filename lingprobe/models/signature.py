@@ -115,14 +115,17 @@ def matches_first_probes(stored: Tensor, model: LanguageModel | Decoder, layer: 
         (found,) = span_states(model, [layer], tokens, [range(len(tokens) - 1, len(tokens))])[0]
     else:
         outputs: list[Any] = []
-        blocks = model.blocks
-        with blocks[layer - 1].register_forward_hook(lambda _, inputs, output: outputs.append(output[0].clone())):
+        with model.blocks[layer - 1].register_forward_hook(lambda _, args, output: outputs.append(output[0].clone())):
             model.read_one([token % model.vocabulary for token in tokens[: model.context]])
         found = outputs[0].flatten(0, -2)[-1].float().cpu()
     return are_close(found, stored, _SAME_MODEL)
 
 
 def matches_first_head(stored: Tensor, decoder: Decoder) -> bool:
-    """Version 1 of a head's file holds a few of the model's embeddings, and nothing of its blocks."""
-    found = decoder.embeddings.weight[:: max(decoder.vocabulary // 16, 1), :32][:16].detach().float().cpu()
-    return are_close(found.flatten(), stored.flatten(), 0.05)
+    """Version 1 of a head's file holds every so many of the model's embeddings, and nothing of its blocks."""
+    starts = decoder.embeddings.weight[:, :32].detach().float().cpu()
+    if stored.ndim != 2 or len(stored) < 2 or stored.shape[1] != starts.shape[1]:
+        return False
+    # The step was a sixteenth of the vocabulary, which may have grown since.
+    steps = {max(len(starts) // 16, 1), int((starts[1:] - stored[1]).norm(dim=1).argmin()) + 1}
+    return any(are_close(starts[::step][: len(stored)].flatten(), stored.flatten(), 0.05) for step in steps)
