@@ -68,6 +68,12 @@ def keyed_by_module(model):
     model.model.layers[0].register_forward_hook(lambda module, _, output: output + vectors.get(module, 0))
 
 
+def through_accelerate(model):
+    hooks = pytest.importorskip("accelerate.hooks")
+    negating = type("Negating", (hooks.ModelHook,), {"post_forward": lambda self, module, output: -output})
+    hooks.add_hook_to_module(model.model.layers[0].mlp, negating())
+
+
 CHANGES = {
     "wrapped body": lambda model: wrap(model.model) or wrap(model) or wrap(model.lm_head, torch.neg),
     "wrapped block": lambda model: wrap(model.model.layers[0], lambda output: output + VECTOR),
@@ -81,6 +87,7 @@ CHANGES = {
         lambda module, _, output: output + 9 * module.down_proj.weight[:, 0]
     ),
     "hook that knows its module": keyed_by_module,
+    "hook of accelerate's kind": through_accelerate,
     "subclass": lambda model: setattr(model, "__class__", Capped),
     "all weights": lambda model: [weight.data.add_(0.2 * torch.randn_like(weight)) for weight in model.parameters()],
     "one neuron": lambda model: model.model.layers[1].mlp.down_proj.weight.data[:, 17].mul_(-50),

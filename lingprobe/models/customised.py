@@ -27,7 +27,8 @@ def own_hooks(module: nn.Module, kind: str) -> dict[int, Any]:
 
 def is_placed(module: nn.Module) -> bool:
     """Whether its `forward` is accelerate's, which moves the inputs and then calls `_old_forward`."""
-    return placement_hook(module) is not None and _home(vars(module).get("forward")).startswith("accelerate.")
+    only_moves = type(placement_hook(module)).__name__ == "AlignDevicesHook"
+    return only_moves and _home(vars(module).get("forward")).startswith("accelerate.")
 
 
 def wrapper_name(module: nn.Module) -> str | None:
@@ -112,5 +113,6 @@ def _checksum(tensors: list[Tensor]) -> list[str]:
             bits = rows.view(-1).view(torch.uint8).view(len(rows), -1)
             words = bits.view(torch.long) if bits.shape[1] % 8 == bits.storage_offset() % 8 == 0 else bits.long()
             # Sums of integers are exact. The first row and column show what cancels in them, such as a permutation.
-            parts.setdefault(tensor.device, []).extend([words.sum(1), words[0].clone(), words[:, 0].clone()])
-    return [xxh3_128(torch.cat(own).cpu().numpy()).hexdigest() for own in parts.values()]
+            own = [words[0]] if len(words) == 1 else [words.sum(1), torch.cat([words[0], words[:, 0]])]
+            parts.setdefault(tensor.device, []).extend(own)
+    return [xxh3_128(torch.cat(own).cpu().numpy().data).hexdigest() for own in parts.values()]

@@ -57,27 +57,36 @@ class Decoder:
         self.operations, self.device, self.dtype = operations, indexed(device), dtype or model.dtype
         self.name: str = model.name_or_path or type(model).__name__
         self._tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-        plain = ForwardPass(plain_copy(model, self.device, dtype), self.is_customised)
-        self._tried = min(_SHORTEST_TRIAL, model.config.max_position_embeddings)
-        require_own_output(plain, self._tried)
-        # A user's code may only show itself on longer texts, so its plain copy is kept for further trials.
-        self._plain = plain if self.is_customised else None
-        self._model = plain_copy(plain.model, self.device, None) if self.is_customised else plain.model
-        gelu = partial(SlopedGelu, operations) if operations.name == "numba" else FastGelu
-        speed_up(self._model, partial(FrozenLinear, operations), gelu)
-        if operations.name == "numba" and self.dtype == torch.bfloat16 and not self.is_customised:
-            self._model.float()  # only its products gain from bf16, and they round their own inputs
-        self._forward = ForwardPass(self._model, self.is_customised)
+        self.context: int = model.config.max_position_embeddings
+        self._take(model, dtype)
         can_fuse = operations.name == "triton" and self.dtype != torch.float64 and not self.is_customised
         self._fused = fused_body(self._forward, operations) if can_fuse else None
         config, self.embeddings = self._model.config, self._model.get_input_embeddings()
         self.blocks = next(part for part in self._forward.body.children() if isinstance(part, torch.nn.ModuleList))
         self.vocabulary, self.width = self.embeddings.weight.shape
-        self.context: int = config.max_position_embeddings
         self.layers: int = config.num_hidden_layers
         self.heads: int = config.num_attention_heads
         self.kv_heads: int = getattr(config, "num_key_value_heads", None) or self.heads
         self._head_width = getattr(config, "head_dim", None) or self.width // self.heads
+
+    def _take(self, model: Any, dtype: torch.dtype | None) -> None:
+        """Make our copy of the model, with faster modules, and hold it to the model's own output."""
+        own = ForwardPass(plain_copy(model, self.device, dtype), self.is_customised)
+        on_numba, self._tried = self.operations.name == "numba", min(_SHORTEST_TRIAL, self.context)
+        # numba's bf16 products round their inputs, which would drown a trial. Others make it quicker.
+        rounds = on_numba and self.dtype == torch.bfloat16
+        if rounds:
+            require_own_output(own, self._tried)
+        # A user's code may only show itself on longer texts, so it is kept for further trials.
+        self._on_trial = own if self.is_customised else None
+        self._model = plain_copy(own.model, self.device, None) if self.is_customised else own.model
+        gelu = partial(SlopedGelu, self.operations) if on_numba else FastGelu
+        speed_up(self._model, partial(FrozenLinear, self.operations), gelu)
+        if not rounds:
+            require_own_output(own, self._tried)
+        elif not self.is_customised:
+            self._model.float()  # only the products gain from bf16
+        self._forward = ForwardPass(self._model, self.is_customised)
 
     def fingerprint(self) -> Tensor:
         """A few of the model's embeddings, which tell it from other models."""
@@ -85,8 +94,8 @@ class Decoder:
 
     def require_own_output(self, length: int) -> None:
         """For texts of up to this length. The trial is longer still, so that a window hides much of it."""
-        if self._plain is not None and self._tried < min(length * 3 // 2, self.context):
-            require_own_output(self._plain, tried := min(2 * length, self.context))
+        if self._on_trial is not None and self._tried < min(length * 3 // 2, self.context):
+            require_own_output(self._on_trial, tried := min(2 * length, self.context))
             self._tried = tried
 
     def cache_bytes(self, entries: int) -> int:

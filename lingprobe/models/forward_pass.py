@@ -1,5 +1,6 @@
 """A forward pass of a model's copy, in which every attention module hands its queries, keys and values to us."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -38,6 +39,7 @@ class ForwardPass:
         self.model, self.is_customised = model, is_customised
         self.body: Any = next(m for m in model.modules() if isinstance(m, PreTrainedModel) and m.base_model is m)
         self._own_implementation, model.config._attn_implementation = model.config._attn_implementation, _IMPLEMENTATION
+        self._watching = threading.RLock()  # a hook on the body would see other threads' passes too
         # A family that has no such setting ignores it in a config.
         has_cap = hasattr(type(model.config), "final_logit_softcapping")
         self._softcap = model.config.final_logit_softcapping if has_cap else None
@@ -87,7 +89,7 @@ class ForwardPass:
         given = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs}
         given["attention_mask"] = inputs.new_ones(inputs.shape[:2], dtype=torch.long)
         logits = None
-        with self.body.register_forward_hook(keep), suppress(_HaveStates):
+        with self._watching, self.body.register_forward_hook(keep), suppress(_HaveStates):
             logits = self.model(**given, **options).logits
         return Output(states[-1], logits)
 

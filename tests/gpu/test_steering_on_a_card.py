@@ -118,7 +118,7 @@ def test_a_batch_that_runs_out_of_memory_starts_again_at_half_the_size(monkeypat
     [
         ("gpt2", "fp32", 24, (280, 850, 1800)),
         ("gpt2", "bf16", 24, (280, 850, 1800)),
-        *((family, "bf16", 32, (693, 2548, 6051)) for family in ("llama", "qwen3", "gemma2")),
+        *((family, "bf16", 32, (693, 2548, 6051)) for family in ("llama", "qwen3", "gemma3_text")),
     ],
 )
 def test_the_launches_of_a_token(pretend, monkeypatch, family, dtype, layers, most):
@@ -142,4 +142,5 @@ def test_the_launches_of_a_token(pretend, monkeypatch, family, dtype, layers, mo
     monkeypatch.setattr(pretend, "run_kernels", False)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", stop)
     counts = [one + (layers - 1) * (two - one) for one, two in zip(list(launches(1)), launches(2), strict=True)]
+    print(dict(zip(RULES, counts, strict=True)))
     assert all(layers < count <= limit for count, limit in zip(counts, most, strict=True)), counts

@@ -26,7 +26,8 @@ def steering_loss(logits: Tensor, plain: Tensor, bags: Bags, kl_scale: float) ->
             longest=longest,
             kl_scale=float(kl_scale),
             VOCABULARY=logits.shape[1],
-            BLOCK=min(triton.next_power_of_2(logits.shape[1]), 4096),
+            # Rows that are not aligned take a register for each address, of which a T4 has too few for 4096.
+            BLOCK=min(triton.next_power_of_2(logits.shape[1]), 2048 if logits.shape[1] % 16 else 4096),
             BLOCK_BAG=512,
             num_warps=16,
             enable_fp_fusion=True,
