@@ -49,7 +49,9 @@ def test_the_accuracy_is_on_unseen_texts(tmp_path):
     lines = [f"{label}\t{sentence.text[:50]}\n" for label, sentence in zip(labels, sample_sentences(), strict=False)]
     (tmp_path / "noise.tsv").write_text("".join(lines * 3))
     data = tmp_path / "noise.tsv"
-    assert train_head(tiny_pair(), data, l2=1e-5).accuracy < 0.9 < train_head(tiny_pair(), data, data, l2=1e-5).accuracy
+    with pytest.warns(UserWarning, match="also occur in training"):
+        on_seen_texts = train_head(tiny_pair(), data, data, l2=1e-5).accuracy
+    assert train_head(tiny_pair(), data, l2=1e-5).accuracy < 0.9 < on_seen_texts
 
 
 def test_a_long_text_is_read_in_pieces():
