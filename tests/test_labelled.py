@@ -37,6 +37,7 @@ def read(tmp_path_factory):
         ("a.tsv", "id\tsentence\tlabel\n" + "".join(f"7\t{text}\t{label}\n" for label, text in EXPECTED)),
         ("a.tsv", TSV.replace("\t", "\t\t")),
         ("a.tsv", '"good"\t"""Fine"", she said"\n"very bad"\t"No; never"\n"good"\t"Yes"\n'),
+        ("a.tsv", '# a note\n"good"\t"""Fine"", she said"\n\n"very bad"\t"No; never"\n"good"\t"Yes"\n'),
         ("a.CSV", CSV),
         ("a.csv", "sep=,\n" + CSV),
         ("a.csv", '# a comment, with "one quote\n' + CSV.replace("\n", '\n# and,"another\n', 1)),
@@ -74,6 +75,7 @@ def test_a_label_is_one_class_however_its_accents_are_stored(read):
         ("a.csv", "1,a\n0,b\n1.0,c\n", ":3: the label '1.0' is written '1'"),
         ("a.tsv", "DET\tthe\nNOUN\tcat\n\n" * 3, " seems to hold sentences with one tagged word"),
         ("a.csv", "text,tag\n" + "the,DET\ncat,NOUN\n,\n" * 3, " seems to hold sentences with one tagged word"),
+        ("a.csv", "text,label\na,1\nb,1\nc,0\nTotal,2\n", " seems to end with a spreadsheet's sum"),
         ("a.csv", "", " holds no labelled texts"),
     ],
 )

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from lingprobe.errors import InputError
 
 _LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "sentiment", "tag", "topic")
 _TEXT_HEADINGS = ("text", "sentence", "content", "review", "headline", "document", "comment", "tweet")
+_TOTALS = ("total", "total:", "grand total", "sum")
 _CSV_DELIMITERS = ",;\t"
 _SEPARATOR_LINE = re.compile(r'\A"?sep=.?"?$', re.MULTILINE)  # a hint that Excel reads
 _LONGEST_WORD, _LONGEST_SENTENCE, _FEWEST_SENTENCES = 20, 100, 3
@@ -37,7 +38,8 @@ class _Record(NamedTuple):
 def read_labelled(path: str | Path) -> list[LabelledText]:
     """A *.csv follows CSV's quoting. In any other file, quotes are plain characters, unless every cell has them."""
     content = read_text(path)
-    is_csv = Path(path).suffix.lower() == ".csv" or all(map(_QUOTED_CELLS.fullmatch, content.strip().split("\n")))
+    rows = (line.strip() for line in content.split("\n") if line.strip() and not _is_comment(line, "\t"))
+    is_csv = Path(path).suffix.lower() == ".csv" or all(map(_QUOTED_CELLS.fullmatch, rows))
     lines = _without_empty_columns(list(_filled(_csv_records(path, content) if is_csv else _tab_records(content))))
     records = [record for record in lines if not record.is_comment]
     columns = _named_columns(records)
@@ -103,14 +105,12 @@ def _are_tagged_words(texts: list[LabelledText], body: list[_Record], lines: lis
     words = [len(own.text) <= _LONGEST_WORD and " " not in own.text for own in texts]
     if sum(words) < 0.9 * len(texts):
         return False
-    after_blanks = {later.line for earlier, later in pairwise(lines) if later.line > earlier.line + 1}
-    after_blanks |= {later.line for earlier, later in pairwise(lines) if earlier.is_comment}
-    blocks: list[set[str]] = [set()]
+    # Within a block, the count of blank lines so far stays the same.
+    blanks_before = {record.line: record.line - place for place, record in enumerate(lines)}
+    blocks: dict[int, set[str]] = {}
     for record, own in zip(body, texts, strict=True):
-        if record.line in after_blanks:
-            blocks.append(set())
-        blocks[-1].add(own.label)
-    mixed = sum(len(labels) > 1 for labels in blocks)
+        blocks.setdefault(blanks_before[record.line], set()).add(own.label)
+    mixed = sum(len(labels) > 1 for labels in blocks.values())
     return mixed >= max(_FEWEST_SENTENCES, len(blocks) / 10) and len(texts) <= _LONGEST_SENTENCE * len(blocks)
 
 
@@ -119,6 +119,8 @@ def _doubt(texts: list[LabelledText], text_heading: str | None) -> str | None:
     counts, (first, *others) = Counter(own.label for own in texts), texts
     if text_heading is None and len(counts) > 2 * len({own.text for own in texts}):
         return "seems to have the text first; put the label first, or head the columns text and label"
+    if others and others[-1].text.casefold() in _TOTALS and counts[others[-1].label] == 1:
+        return f"seems to end with a spreadsheet's sum, {others[-1].text!r} and {others[-1].label!r}; remove that row"
     if _heading(text_heading or "") not in _TEXT_HEADINGS and all(own.text.isdecimal() for own in texts):
         return "has only numbers where the texts should be; head the columns label and text"
     is_alone = counts.pop(first.label) == 1 and min(counts.values(), default=0) > 1
