@@ -189,6 +189,17 @@ def test_rounding_is_not_taken_for_a_dependence(family):
     assert (anatomy.causal, anatomy.batching) == (family in CAUSAL, "padded")
 
 
+def test_a_change_deep_down_counts_only_if_the_padding_causes_it():
+    def sway(module, inputs, output):
+        """As rounding does, it depends on the batch's shape and not on its tokens."""
+        return output * (1 + 1e-3 * output.shape[1])
+
+    for hook, batching in (sway, "padded"), (add_the_next_token, "unpadded"):
+        model = other_family("llama", num_hidden_layers=3, initializer_range=0.3)
+        model.layers[2].mlp.register_forward_hook(hook)
+        assert open_model((model, tiny_tokenizer())).anatomy.batching == batching
+
+
 def test_a_hybrid_model_gives_its_layers_but_no_heads(treebank):
     kinds = {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}
     pair = other_family("lfm2", **kinds), tiny_tokenizer()

@@ -20,24 +20,35 @@ class Row(NamedTuple):
     stop: int
 
 
-def align(sentence: Sentence, offsets: Sequence[tuple[int, int]], pool: str) -> list[Row]:
+Extent = tuple[int, int, int]  # as a Row, with all the tokens that overlap the word
+
+
+def word_tokens(sentence: Sentence, offsets: Sequence[tuple[int, int]]) -> list[Extent]:
+    """Of each word that has any."""
+    visible = [token for token, (start, end) in enumerate(offsets) if end > start]
+    starts, ends = [offsets[token][0] for token in visible], [offsets[token][1] for token in visible]
+    return [
+        (index, visible[low], visible[high - 1] + 1)
+        for index, word in enumerate(sentence.words)
+        if (low := bisect_right(ends, word.start)) < (high := bisect_left(starts, word.end))
+    ]
+
+
+def align(
+    sentence: Sentence, offsets: Sequence[tuple[int, int]], pool: str, extents: list[Extent] | None = None
+) -> list[Row]:
     """The rows of a sentence whose tokens cover the character spans `offsets`."""
     if pool == "every":
         return _token_rows(sentence, offsets)
-    visible = [token for token, (start, end) in enumerate(offsets) if end > start]
-    starts, ends = [offsets[token][0] for token in visible], [offsets[token][1] for token in visible]
-    rows = []
-    for index, word in enumerate(sentence.words):
-        low, high = bisect_right(ends, word.start), bisect_left(starts, word.end)
-        if low < high:
-            first, last = visible[low], visible[high - 1]
-            rows.append(Row(index, last if pool == "last" else first, (first if pool == "first" else last) + 1))
-    return rows
+    return [
+        Row(word, stop - 1 if pool == "last" else start, start + 1 if pool == "first" else stop)
+        for word, start, stop in extents or word_tokens(sentence, offsets)
+    ]
 
 
-def sharing_words(whole_words: Sequence[Row]) -> set[int]:
-    """Those that have a token in common with a neighbour. `whole_words` has a row of all its tokens for each word."""
-    return {row.word for pair in pairwise(whole_words) if pair[0].stop > pair[1].start for row in pair}
+def sharing_words(extents: Sequence[Extent]) -> set[int]:
+    """Those that have a token in common with a neighbour."""
+    return {word for (one, _, stop), (other, start, _) in pairwise(extents) if stop > start for word in (one, other)}
 
 
 def _token_rows(sentence: Sentence, offsets: Sequence[tuple[int, int]]) -> list[Row]:

@@ -1,10 +1,12 @@
 """A strict CoNLL-U reader whose errors name the file and the line."""
 
 import re
-import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain
+from operator import itemgetter
 from pathlib import Path
+from sys import intern
 from typing import NamedTuple
 
 from lingprobe.corpus.sentence import Sentence, Word
@@ -86,8 +88,7 @@ def _token_line(number: int, line: str, count: int, places: list[int]) -> _Line:
     if not all(fields):
         raise _Malformed(number, f"column {fields.index('') + 1} is empty; CoNLL-U writes _ for no value")
     fields.append("_")
-    # Interned, because a corpus repeats a few tags and common words very many times.
-    word_id, form, upos, xpos, feats, head, deprel, misc = [sys.intern(fields[place]) for place in places]
+    word_id, form, upos, xpos, feats, head, deprel, misc = itemgetter(*places)(fields)
     return _Line(number, word_id, form, upos, xpos, feats, head, deprel, "SpaceAfter=No" not in misc.split("|"))
 
 
@@ -114,8 +115,14 @@ def _sentence(lines: list[_Line], document: int) -> Sentence:
 
 
 def _word(line: _Line, start: int, end: int, depth: int | None, head: int | None) -> Word:
-    upos, deprel, xpos, feats = (None if tag == "_" else tag for tag in (line.upos, line.deprel, line.xpos, line.feats))
-    return Word(line.form, start, end, upos, depth, None if head is None else head - 1, deprel, xpos, feats)
+    # Interned, because a corpus repeats a few tags and common words very many times.
+    upos, deprel, xpos, feats = map(_tag, (line.upos, line.deprel, line.xpos, line.feats))
+    return Word(intern(line.form), start, end, upos, depth, None if head is None else head - 1, deprel, xpos, feats)
+
+
+@lru_cache(maxsize=4096)
+def _tag(field: str) -> str | None:
+    return None if field == "_" else intern(field)
 
 
 def _surface_tokens(lines: list[_Line]) -> list[tuple[_Line, list[_Line]]]:

@@ -20,8 +20,8 @@ from lingprobe_kernels.matmul import full_precision
 
 _TRIAL_LENGTH = 4
 _LEAST_CHANGE = 1e-4  # relative to a token's state
-# In 16 bits, rounding grows with depth until it sends a token to another expert, which looks like a real change.
-_LAYERS_COMPARED_IN_16_BITS = 2
+# Deeper down, rounding can grow until it looks like a real change: in 16 bits, and in Pythia even in 32.
+_EARLY_LAYERS = 2
 
 # Which texts can share a batch and still get the states that they get alone: any, those of one length, or none.
 Batching = Literal["padded", "unpadded", "single"]
@@ -49,6 +49,9 @@ class Anatomy:
 class _Call(NamedTuple):
     input: Any
     output: Any
+
+
+_NOT_CALLED = _Call(None, None)
 
 
 class _Trial(NamedTuple):
@@ -146,7 +149,12 @@ def _trial_texts(vocabulary: int, positions: int | None) -> list[list[int]]:
 
 
 def _run(
-    model: Any, texts: list[list[int]], watched: Sequence[nn.Module], last: nn.Module | None = None, **options: Any
+    model: Any,
+    texts: list[list[int]],
+    watched: Sequence[nn.Module],
+    last: nn.Module | None = None,
+    pad: int = 0,
+    **options: Any,
 ) -> _Trial:
     """Padded as a batch of windows is, and only as far as the module `last`."""
     calls: dict[nn.Module, _Call] = {}
@@ -162,7 +170,9 @@ def _run(
 
     options |= {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
     longest = max(map(len, texts))
-    rows = [[[*own, *[0] * (longest - len(own))], [int(place < len(own)) for place in range(longest)]] for own in texts]
+    rows = [
+        [[*own, *[pad] * (longest - len(own))], [int(place < len(own)) for place in range(longest)]] for own in texts
+    ]
     tokens, mask = torch.tensor(rows, device=model.device).transpose(0, 1).contiguous()
     with ExitStack() as hooks, torch.no_grad(), full_precision(model.device):
         for module in dict.fromkeys(watched):
@@ -205,7 +215,7 @@ def _layer_ends(
     shape: tuple[int, ...],
 ) -> list[nn.Module]:
     """The modules whose outputs are the layers. They are the blocks, unless a block's parts lie in several lists."""
-    calls = [trial.calls.get(block, _Call(None, None)) for block in blocks]
+    calls = [trial.calls.get(block, _NOT_CALLED) for block in blocks]
     if trial.repeated.intersection(blocks):
         raise _unsupported(model, "it runs some blocks more than once, so a layer has no single output")
     if any(_shape(part) != shape for call in calls for part in call):
@@ -217,8 +227,7 @@ def _layer_ends(
     layers = (getattr(again.result, "hidden_states", None) or ())[1:]
 
     def matches(stack: list[nn.Module]) -> int:
-        outputs = (again.calls[module].output if module in again.calls else None for module in stack)
-        pairs = zip(outputs, layers, strict=False)
+        pairs = zip((again.calls.get(module, _NOT_CALLED).output for module in stack), layers, strict=False)
         return sum(_shape(own) == _shape(layer) and torch.equal(own.to(layer), layer) for own, layer in pairs)
 
     ends = max([blocks, *stacks], key=matches)
@@ -232,7 +241,7 @@ def _dependence(
     model: Any, ends: list[nn.Module], projections: list[nn.Module], together: _Trial, texts: list[list[int]]
 ) -> tuple[bool, Batching]:
     """Whether a token's states ignore later tokens, and which batches leave them as they are."""
-    depth = len(ends) if model.dtype.itemsize > 2 else min(len(ends), _LAYERS_COMPARED_IN_16_BITS)
+    depth = len(ends) if model.dtype.itemsize > 2 else min(len(ends), _EARLY_LAYERS)
     text, ends, projections = texts[0], ends[:depth], projections[:depth]
 
     def states(trial: _Trial) -> list[Tensor]:
@@ -241,23 +250,24 @@ def _dependence(
         stacked = (torch.stack([own.to(model.device) for own in kind], 1) for kind in kinds if kind)
         return [kind[:, :, : len(text)].float() for kind in stacked]
 
-    def first_text(batch: list[list[int]]) -> list[Tensor]:
-        return [kind[0] for kind in states(_run(model, batch, ends + projections, ends[-1]))]
+    def first_text(batch: list[list[int]], pad: int = 0) -> list[Tensor]:
+        return [kind[0] for kind in states(_run(model, batch, ends + projections, ends[-1], pad))]
 
     def differ(some: Sequence[Tensor], others: Sequence[Tensor], roundings: float = 4) -> Tensor:
+        """For each layer."""
         least = max(_LEAST_CHANGE, roundings * torch.finfo(model.dtype).eps)
         gaps = [(one - other).norm(dim=-1) > least * one.norm(dim=-1) for one, other in zip(some, others, strict=True)]
-        return torch.stack(gaps).any()
+        return torch.stack(gaps).any((0, 2))
 
     alone, (padded, continued, otherwise) = first_text([text]), zip(*states(together), strict=True)
-    # Within one batch, equal inputs round alike.
-    looks_ahead, is_changed = torch.stack([differ(continued, otherwise, 0.5), differ(alone, padded)]).tolist()
-    if not is_changed:
-        return not looks_ahead, "padded"
-    if not differ(alone, first_text([text, *(own[-len(text) :] for own in texts[1:])])):
-        return not looks_ahead, "unpadded"
-    # Batch mates were enough to part the two longer texts, so each is read again on its own.
-    return not differ(first_text(texts[1:2]), first_text(texts[2:])), "single"
+    # In batches of one shape, equal inputs round alike. So those decide where a text alone differs only deep down.
+    looks_ahead, changed = torch.stack([differ(continued, otherwise, 0.5), differ(alone, padded)]).tolist()
+    if not any(changed):
+        return not any(looks_ahead), "padded"
+    if differ(padded, first_text([text, *(own[::-1] for own in texts[1:])])).any():
+        return not differ(first_text(texts[1:2]), first_text(texts[2:])).any(), "single"
+    reads_padding = any(changed[:_EARLY_LAYERS]) or differ(padded, first_text(texts, pad=texts[1][-1])).any()
+    return not any(looks_ahead), "unpadded" if reads_padding else "padded"
 
 
 def _positions(model: Any, config: Any) -> int | None:

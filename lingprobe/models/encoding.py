@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
-from lingprobe.corpus.alignment import Row, align, sharing_words
+from lingprobe.corpus.alignment import Extent, Row, align, sharing_words, word_tokens
 from lingprobe.corpus.sentence import Sentence, Word, first_copies
 from lingprobe.errors import InputError
 from lingprobe.models.anatomy import Anatomy
@@ -73,8 +73,9 @@ class EncodedText:
 
     def add(self, passage: Sentence, places: Sequence[Place], tokens: Tokens, frame: Frame, pool: str) -> None:
         """Append a text that the model reads as one. `places` has an entry for each of its words."""
-        rows = align(passage, tokens.offsets, pool)
-        self._count_words(passage, rows, tokens, frame.unknown)
+        extents = word_tokens(passage, tokens.offsets)
+        rows = align(passage, tokens.offsets, pool, extents)
+        self._count_words(passage, extents, rows, tokens.ids, frame.unknown)
         for start, members in _cut(rows, len(tokens.ids), frame):
             prefix = [] if frame.opens_itself and not start else frame.prefix
             shift = len(prefix) - start
@@ -90,17 +91,19 @@ class EncodedText:
             word_type = str(tokens.ids[row.start]) if pool == "every" else word.form
             self.sources.append(RowSource(word, word_type, *places[row.word]))
 
-    def _count_words(self, passage: Sentence, rows: list[Row], tokens: Tokens, unknown_token: int | None) -> None:
-        found, visible = {row.word for row in rows}, [not word.form.isspace() for word in passage.words]
-        self.words_without_tokens += sum(seen and index not in found for index, seen in enumerate(visible))
-        whole_words = [row for row in align(passage, tokens.offsets, "mean") if visible[row.word]]
-        if sharing := sharing_words(whole_words):
+    def _count_words(
+        self, passage: Sentence, extents: list[Extent], rows: list[Row], token_ids: list[int], unknown: int | None
+    ) -> None:
+        words, found = passage.words, {row.word for row in rows}
+        if len(found) < len(words):
+            self.words_without_tokens += sum(n not in found and not own.form.isspace() for n, own in enumerate(words))
+        if sharing := sharing_words([own for own in extents if not words[own[0]].form.isspace()]):
             self.words_sharing_tokens += len(sharing)
             self.sharing_rows += [number for number, row in enumerate(rows, len(self.sources)) if row.word in sharing]
-        if unknown_token in tokens.ids:
-            self.unknown_words += sum(unknown_token in tokens.ids[row.start : row.stop] for row in whole_words)
-            spelled = enumerate((set(tokens.ids[row.start : row.stop]) for row in rows), len(self.sources))
-            self.unknown_rows += [number for number, own in spelled if own == {unknown_token}]
+        if unknown in token_ids:
+            self.unknown_words += sum(unknown in token_ids[start:stop] for _, start, stop in extents)
+            spelled = enumerate((set(token_ids[row.start : row.stop]) for row in rows), len(self.sources))
+            self.unknown_rows += [number for number, own in spelled if own == {unknown}]
 
     def part(self, rows: Sequence[int]) -> "EncodedText":
         """These rows, numbered from 0 again, and the windows that hold them."""
