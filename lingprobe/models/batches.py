@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lingprobe.models.anatomy import Anatomy, Batching
 from lingprobe.models.encoding import Window
 from lingprobe.models.transfers import upload
+from lingprobe_kernels.cpu.openmp import shared_by_threads
 from lingprobe_kernels.devices import HOST
 from lingprobe_kernels.memory import free_bytes, in_parts_that_fit
 
@@ -25,8 +26,10 @@ CPU_BATCH_TOKENS, _MOST_GPU_TOKENS, _MOST_GPU_BYTES = 1024, 2**16, 6 * 2**30
 # What a block holds for a token at its fullest, in a gated MLP, as a multiple of the layer's width.
 _WIDTHS_PER_TOKEN = 32
 _BYTES_PER_ATTENTION_SCORE = 12
-# All but cuDNN's, which makes a new plan for every shape.
-_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# cuDNN's attention makes a new plan for every shape.
+_without_cudnn = shared_by_threads(
+    partial(sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def map_batches(
     """The longest first. A batch that a GPU has no room for is halved, so `work` must be safe to repeat."""
 
     def attempt(chosen: list[int], part: slice) -> Result:
-        with sdpa_kernel(_ATTENTION_KERNELS) if device.type == "cuda" else nullcontext():
+        with _without_cudnn() if device.type == "cuda" else nullcontext():
             return work(Batch.of([windows[index] for index in chosen[part]], device))
 
     texts = [window.token_ids for window in windows]

@@ -28,9 +28,11 @@ from lingprobe.models.next_token_loss import NextTokenLoss, summed_cross_entropy
 from lingprobe.models.slot_stack import SlotStack
 from lingprobe.models.spread import is_spread, require_left_as_it_is, untrained_twin
 from lingprobe.models.working_copy import working_copy
+from lingprobe_kernels.cpu.openmp import lock_for_forks
 from lingprobe_kernels.devices import HOST
 
 ModelSource = str | os.PathLike[str] | tuple[Any, Any]
+_drawing = lock_for_forks()  # all threads share torch's default generator
 
 
 @dataclass(frozen=True)
@@ -155,6 +157,6 @@ def _open_slot_stack(
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """The caller's random numbers go on as if nothing had been drawn."""
-    with torch.random.fork_rng(devices=[]):
+    with _drawing, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield

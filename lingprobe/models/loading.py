@@ -8,6 +8,7 @@ import torch
 
 from lingprobe.errors import InputError, require_choice
 from lingprobe.models.steerable import require_steerable
+from lingprobe_kernels.cpu.openmp import shared_by_threads
 from lingprobe_kernels.devices import HOST, indexed, widest_float
 
 DeviceMap = str | dict[str, int | str] | None  # as transformers takes it
@@ -128,6 +129,7 @@ def _load(
     return model, tokenizer
 
 
+@shared_by_threads
 @contextmanager
 def _quiet_transformers() -> Iterator[None]:
     """Hide the report that the head's weights went unused, and the loading bar where there is no terminal."""

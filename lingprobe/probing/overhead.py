@@ -56,7 +56,7 @@ def _text(text: EncodedText) -> int:
 
 
 def _labels(task: Task | TreeTask) -> int:
-    forest = [*task.kept, *task.held, *task.test] if isinstance(task, TreeTask) else []
+    forest = [*task.kept, *task.stopping, *task.held, *task.test] if isinstance(task, TreeTask) else []
     return _PER_EXAMPLE * sum(task.sizes) + sum(parses.trees.distances.nbytes for parses in forest)
 
 
@@ -73,7 +73,9 @@ def _product_shapes(
         count = min(2 * count, _BATCH_SIZES_OF_DISTINCT_TOKENS) + count * bool(
             plan.ablated or plan.sweep or plan.patched
         )
-    trees = sum(4 * len(own.kept) + 2 * len(own.held) + len(own.test) for own in tasks if isinstance(own, TreeTask))
+    trees = sum(
+        4 * len(own.kept) + len(own.stopping + own.held + own.test) for own in tasks if isinstance(own, TreeTask)
+    )
     return _SHAPES_PER_BATCH * count + grids * trees
 
 
