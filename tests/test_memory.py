@@ -1,3 +1,4 @@
+import re
 import shutil
 import tempfile
 from collections import Counter
@@ -21,6 +22,7 @@ from lingprobe.corpus.sentence import whole_text
 from lingprobe.models.capture import capture, sites_of
 from lingprobe.models.encoding import encode
 from lingprobe.models.language_model import open_model
+from lingprobe.models.loading import resolve_device, resolve_dtype
 from lingprobe.team import Team
 from lingprobe_kernels.memory import _room_in_control_groups
 
@@ -98,6 +100,47 @@ def test_a_layer_that_cannot_fit_is_refused(tiny_folder, treebank, monkeypatch):
     monkeypatch.setattr(budget, "free_bytes", lambda device: 1000)
     with pytest.raises(InputError, match=r"needs .* has 0.0 MB free"):
         probe(tiny_folder, *treebank)
+
+
+def test_a_refusal_comes_before_any_reading_and_names_a_size_that_is_accepted(tiny_folder, treebank, monkeypatch):
+    monkeypatch.setattr(budget, "_IN_ANY_RUN", 0)
+    read, run = watch_reading(monkeypatch), partial(probe, tiny_folder, *treebank, "depth", layers=[1], device="cpu")
+
+    def least(**options):
+        with pytest.raises(InputError, match="raise memory to") as refusal:
+            run(memory=1, **options)
+        return parse_size(re.search(r"raise memory to (\w+),", str(refusal.value))[1])
+
+    size = least()
+    assert all(least(**more) > size for more in ({"resamples": 20_000}, {"struct": True}))
+    with pytest.raises(InputError, match="raise memory to"):
+        run(memory=size - 10**6)
+    assert not read
+    assert_same_scores(run(memory=size).table, run().table, 0)
+
+
+@given(st.integers(1, 10**13))
+def test_a_named_size_is_enough_and_little_more(size):
+    assert size <= parse_size(budget._rounded_up(size)) <= 1.1 * size + 10**6
+
+
+def test_the_logits_of_an_ablation_count(treebank):
+    run = partial(probe, (tiny_model("gpt2", vocab_size=50_000), tiny_tokenizer()), *treebank, "depth", device="cpu")
+    assert len(run(memory="100MB", heads=False).table)
+    with pytest.raises(InputError, match="raise memory to"):
+        run(memory="100MB", ablate="1,1")
+
+
+def test_apples_gpu_is_used_only_when_named_and_has_no_fp64(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
+    mps = resolve_device("mps")
+    assert (mps, resolve_device(None)) == (torch.device("mps", 0), torch.device("cpu"))
+    assert resolve_dtype(None, mps, saved=torch.float64) == torch.float32
+    with pytest.raises(InputError, match="mps has no fp64"):
+        resolve_dtype("fp64", mps)
+    with pytest.raises(InputError, match="not available"):
+        resolve_device("mps:1")
 
 
 @pytest.mark.parametrize(("kept", "place", "sites"), [(20, "cuda", 6), (50, "cpu", 11), (108, None, 11)])

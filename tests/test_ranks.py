@@ -92,7 +92,7 @@ def test_two_ranks_share_the_work_and_give_the_scores_of_one(tiny_folder, treeba
 
 def test_torchrun_probes_and_reports_once(tiny_folder, treebank, tmp_path):
     files = ["--model", tiny_folder, "--data", treebank[0], "--test", treebank[1]]
-    printed = torchrun("probe", *files, "--tasks", "pos", "--struct", "--memory", "1MB", "--device", "cpu")
+    printed = torchrun("probe", *files, "--tasks", "pos", "--struct", "--memory", "300MB", "--device", "cpu")
     assert (printed.count("Wrote"), os.listdir()) == (1, ["lingprobe-results"])
     expected = probe(tiny_folder, *treebank, "pos", struct=True, device="cpu").table
     assert_same_scores(saved_table(tmp_path / "lingprobe-results"), expected)

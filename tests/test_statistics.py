@@ -1,5 +1,7 @@
 """The bootstrap against brute force, and its promises in seeded simulations."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,6 +10,7 @@ from scipy.stats import binom, spearmanr
 from sklearn.metrics import r2_score, recall_score
 
 from bench.simulations import all_draws, false_alarms, scores_of_heads, simulated, times_covered
+from lingprobe.probing import bootstrap as bootstrap_module
 from lingprobe.probing.bootstrap import ERROR_RATE, Bootstrap
 
 
@@ -23,6 +26,14 @@ def test_each_draw_is_the_score_of_that_resample(seed):
         balanced = recall_score(classes[rows], answers, labels=[0, 1, 2], average="macro")
         expected = [right[rows, 0].double().mean().item(), balanced, r2_score(truth[rows], predicted[rows])]
         assert draw[:3].tolist() == pytest.approx(expected)
+
+
+@given(st.integers(0, 1000), st.integers(1, 2000))
+def test_draws_do_not_depend_on_the_pieces_in_which_they_are_made(seed, size):
+    data = simulated(40, seed)
+    expected = all_draws(Bootstrap(40, 30, seed), data)
+    with patch.multiple(bootstrap_module, piece_size=lambda device: size, _RANKS_AT_ONCE=size):
+        torch.testing.assert_close(all_draws(Bootstrap(40, 30, seed), data), expected)
 
 
 @given(st.integers(0, 1000))
