@@ -16,6 +16,7 @@ from lingprobe.models.decoder import Decoder
 from lingprobe.models.identity import are_close, span_states
 from lingprobe.models.language_model import LanguageModel
 from lingprobe.models.slot_stack import SlotStack
+from lingprobe.models.transfers import download_together
 from lingprobe_kernels.matmul import full_precision
 
 # These are part of the stored formats.
@@ -82,7 +83,7 @@ def model_signatures(model: LanguageModel, layer: int = 0, like: Signature | Non
             token_ids, states = torch.tensor([tokens], device=network.device), list[Tensor]()
             with watch_layer(anatomy, layer, lambda own: states.append(own.clone())):
                 output = network(input_ids=token_ids, attention_mask=torch.ones_like(token_ids), use_cache=False)
-            states = [states[0], output[0]]
+            states = download_together([states[0].to(output[0].device), output[0]])
         else:
             each = [range(place, place + 1) for place in range(len(tokens))]
             states = span_states(model, [layer, len(anatomy.blocks)], tokens, each)

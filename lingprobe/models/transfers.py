@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels.devices import HOST, widest_float
 from lingprobe_kernels.memory import in_parts_that_fit
 
 Result = TypeVar("Result")
@@ -45,11 +45,11 @@ class Download:
 
 
 def download_together(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Small results of one device, with a single wait. They travel in fp64."""
+    """Small results of one device, with a single wait. They travel as its widest floats."""
     if tensors[0].is_cpu:
         return list(tensors)
     sizes = [tensor.numel() for tensor in tensors]
-    joined = tensors[0].new_empty(sum(sizes), dtype=torch.float64)
+    joined = tensors[0].new_empty(sum(sizes), dtype=widest_float(tensors[0].device))
     parts = torch.cat([tensor.flatten() for tensor in tensors], out=joined).cpu().split(sizes)
     return [part.view(like.shape).to(like.dtype, copy=True) for part, like in zip(parts, tensors, strict=True)]
 
