@@ -80,7 +80,7 @@ def with_logit_bonus(model: CausalModel, prompts: list[str], bonus: float, bag: 
     decoder, contexts = model.decoder, model.contexts(prompts, chat=False)
     words = [tokens[0] for tokens in model.tokenize([f" {word}" for word in read_bags(bag)[0]]) if len(tokens) == 1]
     cache = decoder.new_cache([len(context) - 1 for context in contexts], max(map(len, contexts)) + LENGTH)
-    decoder.prefill(cache, [context[:-1] for context in contexts])
+    decoder.prefill(cache, contexts)
     tokens = [torch.tensor([context[-1] for context in contexts], device=decoder.device)]
     for draws in torch.rand(LENGTH, len(prompts), generator=torch.Generator().manual_seed(seed)).to(decoder.device):
         logits = decoder.step(tokens[-1], cache).logits

@@ -11,9 +11,11 @@ import torch
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.model_selection import GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils import estimator_checks
 
 from lingprobe import InputError, RidgeProbe, SoftmaxProbe, fit_probe
 
@@ -171,6 +173,73 @@ def test_scikit_learn_tools(kind):
     assert pickle.loads(pickle.dumps(pipeline)).score(FLAT, Y) == pytest.approx(kind(0.5).fit(FLAT, Y).score(FLAT, Y))
     with pytest.raises(NotFittedError):
         kind().predict(FLAT)
+
+
+def repeated_rows_differ(probe):
+    """scikit-learn wants 1e-7. `test_a_weight_counts_as_that_many_rows` checks this at our own tolerance."""
+    if probe.l2 == "auto" or isinstance(probe, SoftmaxProbe):
+        return {"check_sample_weight_equivalence_on_dense_data": "other rows are held out, or the fit stops at 1e-4"}
+    return {}
+
+
+@estimator_checks.parametrize_with_checks(
+    [SoftmaxProbe(), RidgeProbe(), RidgeProbe(0.1)], expected_failed_checks=repeated_rows_differ
+)
+def test_scikit_learn_checks(estimator, check):
+    check(estimator)
+
+
+@BOTH
+def test_columns_are_checked_by_name(kind):
+    estimator_checks.check_dataframe_column_names_consistency(kind.__name__, kind(0.1))
+    frame = pandas.DataFrame(FLAT, columns=list("abcde"))
+    probe = kind(0.1).fit(frame, Y)
+    with pytest.raises(InputError, match="same order"):
+        probe.score(frame[list("edcba")], Y)
+    assert not hasattr(probe.fit(X, Y), "feature_names_in_")
+
+
+@BOTH
+def test_every_kind_of_random_state(kind):
+    first, second = (kind(random_state=numpy.random.RandomState(3)).fit(X, Y).l2_ for _ in range(2))
+    numpy.testing.assert_array_equal(first, second)
+    assert kind(random_state=None).fit(FLAT, Y).score(FLAT, Y) > 0.5
+
+
+def test_class_weights_are_weights_of_rows():
+    labels, own = numpy.array(["rare", "common"])[(numpy.arange(90) % 9 > 0) * 1], RANDOM.uniform(1, 2, 90)
+    totals = {name: own[labels == name].sum() for name in ("rare", "common")}
+    for class_weight, factors in [
+        ({"rare": 5}, {"rare": 5, "common": 1}),
+        ("balanced", {k: 1 / v for k, v in totals.items()}),
+    ]:
+        found = SoftmaxProbe(0.1, class_weight=class_weight).fit(FLAT, labels, own)
+        expected = SoftmaxProbe(0.1).fit(FLAT, labels, own * [factors[name] for name in labels])
+        numpy.testing.assert_allclose(found.coef_, expected.coef_, atol=1e-5)
+
+
+def test_weighted_scores():
+    weights = RANDOM.uniform(size=90)
+    for kind, metric in {SoftmaxProbe: accuracy_score, RidgeProbe: r2_score}.items():
+        probe = kind(1.0).fit(FLAT[:, :1], Y)
+        expected = metric(Y, probe.predict(FLAT[:, :1]), sample_weight=weights)
+        assert probe.score(FLAT[:, :1], Y, weights) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("class_weight", "sample_weight", "message"),
+    [
+        (None, -Y, "negative, NaN or infinite, first in row 1"),
+        (None, Y[:5], "X has 90 rows, but sample_weight has shape"),
+        (None, Y == 1, "at most one class"),
+        ("balance", None, "class_weight must be"),
+        ({0: -1}, None, "class_weight must be"),
+        ({"0": 2}, None, "names '0'"),
+    ],
+)
+def test_bad_weights(class_weight, sample_weight, message):
+    with pytest.raises(InputError, match=message):
+        SoftmaxProbe(class_weight=class_weight).fit(X, Y, sample_weight)
 
 
 @BOTH

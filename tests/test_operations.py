@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from lingprobe_kernels import BackendError, operations
 from lingprobe_kernels.design.reference import Design
+from lingprobe_kernels.lbfgs.reference import LbfgsState
 
 REFERENCE = operations("reference", torch.device("cpu"))
 pytestmark = pytest.mark.usefixtures("guarded_buffers")
@@ -115,6 +116,11 @@ def check_xent(ops, design, classes, spread):
     # With 16-bit features each residual is rounded, to 11 bits or so, before the rows are averaged.
     error = 2e-3 / rows**0.5 if design.rounding else 2e-6 * spread
     assert_close(gradient.double(), true_gradient, rtol=0, atol=error + noise / rows**0.5)
+    row_weights = torch.rand(rows).to(weights)
+    loss, gradient = ops.softmax_xent(design, labels, weights, cells, row_weights)
+    true_loss, true_gradient = REFERENCE.softmax_xent(design, labels, weights.double(), cells, row_weights.double())
+    assert_close(loss, true_loss, rtol=2e-6, atol=2e-6 * spread + 4 * noise / rows**0.5)
+    assert_close(gradient.double(), true_gradient, rtol=0, atol=error + noise / rows**0.5)
     shares = torch.rand(3, rows).to(weights) / rows
     doubt, true_doubt = (own.doubt_moments(design, shares, weights, cells) for own in (ops, REFERENCE))
     assert_close(doubt, true_doubt, rtol=0, atol=(1e-5 * spread + 30 * design.rounding) * (1 + float(true_doubt.max())))
@@ -167,6 +173,31 @@ def test_torch_xent_in_pieces():
     check_xent(operations("torch", torch.device("cpu")), Design(torch.randn(3, 5000, 768)), 17, spread=1)
 
 
+@pytest.mark.parametrize(("classes", "width", "max_iter"), [(2, 7, 3), (19, 30, 9), (3, 600, 3)])
+def test_lbfgs_iterations(backend, device, classes, width, max_iter):
+    """On a quadratic, with a preconditioner so rough that steps are rejected. Each starts as the reference."""
+    torch.manual_seed(width)
+    ops, shape = operations(backend, device), (3, classes, width + 1)
+    optimum, sharpness = torch.randn(shape).to(device), (0.5 + torch.rand(shape)).to(device)
+    cells, l2, earlier = (torch.tensor(own).to(device) for own in ([4, -1, 0], [0.1, 1, 0.5], [0, 0, 50]))
+    state, rejections = LbfgsState.starting_at(torch.zeros_like(optimum), cells, l2, earlier), 0
+    state.diagonal.copy_(5 + torch.rand(shape))
+    state.centres[..., :-1] = 0.1 * torch.randn(3, classes, width).to(device)
+    while (running := state.cells >= 0).any():
+        ours, offset = state.select(torch.arange(3).to(device)), state.trial - optimum
+        for own_ops, own in [(ops, ours), (REFERENCE, state)]:
+            own_ops.lbfgs_record(own, (sharpness * offset**2).double().sum((1, 2)) / 2, sharpness * offset)
+            own_ops.lbfgs_propose(own, 1e-4, max_iter)
+        rejections += int((state.step_length[running] < 1).sum())
+        for name, found, expected in zip(state._fields, ours, state, strict=True):
+            kept = slice(None) if name in ("cells", "point", "iterations", "converged", "value") else running
+            error = 1e-4 * float(expected[running].double().abs().max()) * expected.is_floating_point()
+            assert_close(found[kept], expected[kept], rtol=0, atol=error, msg=lambda text, name=name: f"{name}: {text}")
+    assert rejections
+    assert state.iterations[1] == -1
+    assert (state.converged | (state.iterations == max_iter))[::2].all()
+
+
 def test_the_reference_gradient_is_autograds():
     torch.manual_seed(0)
     features, labels = torch.randn(1, 30, 4).double(), torch.randint(3, (30,))
@@ -195,5 +226,4 @@ def test_a_backend_that_cannot_run_is_an_error(monkeypatch):
     with pytest.raises(BackendError, match="needs a GPU"):
         operations("triton", torch.device("cpu"))
     with pytest.raises(BackendError, match="numba backend"):
-        operations("numba", torch.device("cuda"))
-    assert operations("auto", torch.device("cuda")).name == "triton"
+        operations("numba", torch.device("cuda:0"))

@@ -1,9 +1,11 @@
 """Every back end reaches the optimum that float64 scikit-learn finds."""
 
+from functools import partial
+
 import numpy
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import host, ridge_objective, ridge_optimum, softmax_objective, softmax_optimum
 from scipy.stats import spearmanr
@@ -12,8 +14,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from lingprobe import RidgeProbe, SoftmaxProbe
+from lingprobe.solvers.features import Features
 from lingprobe.solvers.holdout import hold_out
-from lingprobe.solvers.metrics import spearman
+from lingprobe.solvers.metrics import accuracy, r2, spearman
+from lingprobe.solvers.ridge import fit_ridge
+from lingprobe.solvers.settings import Settings
+from lingprobe.solvers.softmax import fit_softmax
 
 CASES = "plain", "constant", "duplicate", "far mean", "wide", "separable", "seen once", "binary", "outliers", "99 to 1"
 
@@ -149,6 +155,64 @@ def test_ridge_auto_is_the_held_out_best(case):
     Z, y = StandardScaler().fit_transform(host(X[:, 0])), host(target)
     scores = [Ridge(len(kept) * l2).fit(Z[kept], y[kept]).score(Z[held], y[held]) for l2 in path]
     assert RidgeProbe().fit(X, target, groups=groups).l2_[0] == pytest.approx(path[numpy.argmax(scores)])
+
+
+@pytest.mark.parametrize("case", ["plain", "wide"])
+def test_a_weight_counts_as_that_many_rows(backend, device, case):
+    X, labels, target = make_case(case)
+    counts = torch.randint(4, (len(X),))
+    many = partial(torch.repeat_interleave, repeats=counts, dim=0)
+    X[counts == 0] = 1e9
+    assert_softmax_optimal(many(X), many(labels), SoftmaxProbe(1e-2, backend).fit(X.to(device), labels, counts))
+    assert_ridge_optimal(many(X), many(target), RidgeProbe(1e-2, backend).fit(X.to(device), target, counts))
+
+
+@settings(max_examples=8)
+@given(seed=st.integers(0, 10**6), shape=st.sampled_from([(50, 80), (900, 20), (700, 270)]))
+def test_weights_and_copies_choose_the_same_ridge_penalty(seed, shape):
+    torch.manual_seed(seed)
+    X, counts = torch.randn(shape[0], 1, shape[1]), torch.randint(1, 4, shape[:1])
+    target, many = X[:, 0, :9].sum(1) + 3 * torch.randn(len(X)), partial(torch.repeat_interleave, repeats=counts, dim=0)
+    probe = RidgeProbe().fit(X, target, counts)
+    assert_ridge_optimal(many(X), many(target), probe)
+    assert_softmax_optimal(many(X), many(target > 0), SoftmaxProbe().fit(X, target > 0, counts))
+    (kept, held), path = hold_out(torch.arange(len(X)), 0.2, 0), numpy.logspace(-5, 2, 15)
+    Z, y, w = StandardScaler().fit(host(many(X[:, 0]))).transform(host(X[:, 0])), host(target), host(counts)
+    fits = (Ridge(w[kept].sum() * l2).fit(Z[kept], y[kept], w[kept]) for l2 in path)
+    assert probe.l2_[0] == pytest.approx(path[numpy.argmax([fit.score(Z[held], y[held], w[held]) for fit in fits])])
+
+
+@settings(max_examples=2)
+@given(seed=st.integers(0, 10**6))
+@pytest.mark.parametrize("l2", ["auto", 0.01])
+@pytest.mark.parametrize(("rows", "cells", "width"), [(105, 2, 768), (60, 24, 64), (1000, 24, 16)])
+def test_labels_independent_of_the_features_score_at_chance(rows, cells, width, l2, seed):
+    torch.manual_seed(seed)
+    scores = []
+    for _ in range(10):
+        train, test = (Features.of(torch.randn(rows, cells, width)) for _ in range(2))
+        (labels, truth), (targets, values) = torch.randint(2, (2, rows)), torch.randn(2, rows, 1).double()
+        options = torch.arange(rows), Settings(l2, validate=True)
+        softmax, ridge = fit_softmax(train, labels, 2, *options), fit_ridge(train, targets, *options)
+        own = (
+            softmax.validation,
+            accuracy(softmax.top_classes(test), truth),
+            ridge.validation,
+            r2(ridge.outputs(test), values),
+        )
+        scores.append(torch.stack(own).mean(1))
+    means, errors = torch.stack(scores).mean(0), torch.stack(scores).std(0) / 10**0.5
+    assert (means < torch.tensor([0.5, 0.5, 0, 0]) + 4 * errors).all(), (means, errors)
+
+
+@pytest.mark.parametrize("shape", [(105, 3, 300), (900, 3, 20)])
+def test_held_out_labels_shape_no_fit_that_is_scored_on_them(shape):
+    """Turning every one of them round then turns each hit into a miss."""
+    torch.manual_seed(0)
+    features, labels, groups = Features.of(torch.randn(shape)), torch.randint(2, shape[:1]), torch.arange(shape[0])
+    turned = torch.where(torch.isin(groups, hold_out(groups, 0.2, 0)[1]), 1 - labels, labels)
+    first, second = (fit_softmax(features, own, 2, groups, Settings(0.01, validate=True)) for own in (labels, turned))
+    assert (first.validation + second.validation).tolist() == pytest.approx([1, 1, 1])
 
 
 def test_reduced_precision_settings_of_the_caller_do_not_reach_the_solver():

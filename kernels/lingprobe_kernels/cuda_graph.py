@@ -1,5 +1,6 @@
 """Steps of many small launches, recorded once as CUDA graphs and then replayed as one launch."""
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,7 +37,7 @@ class CudaGraphs:
 
     def _capture(self, step: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        with self._on_capture_stream():
+        with self._on_capture_stream(), _without_garbage_collection():
             # Not `torch.cuda.graph`, which waits for the card and empties its cache. Other threads may go on using it.
             graph.capture_begin(pool=self._latest.pool() if self._latest else None, capture_error_mode="thread_local")
             try:
@@ -58,3 +59,15 @@ class CudaGraphs:
                     yield
             finally:
                 current.wait_stream(own)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Destroying an old graph, which a cycle may hold, would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

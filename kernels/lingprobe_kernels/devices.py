@@ -5,20 +5,12 @@ import shutil
 import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 HOST = torch.device("cpu")
 _OLDEST_CAPABILITY = (7, 5)  # a T4's, the oldest that the kernels are compiled for in the tests
-_LEAST_SHARED_MEMORY = 64 * 2**10
-
-
-class Card(NamedTuple):
-    """What a kernel's launch depends on."""
-
-    shared_memory: int  # the most that one program can have
-    has_tf32: bool
+_SHARED_MEMORY_FOR_PRODUCTS = 99 * 2**10  # a consumer card's. The other kernels need less than any card has
 
 
 def indexed(device: torch.device | str) -> torch.device:
@@ -41,14 +33,15 @@ def fitting_device(device: torch.device) -> torch.device:
     return device if widest_float(device) == torch.float64 else HOST
 
 
-def card_of(device: torch.device) -> Card:
-    """Triton's interpreter, which runs on the host, is given an A100's."""
+def has_triton_products(device: torch.device) -> bool:
+    """Whether the kernels that multiply matrices suit this card. Triton's interpreter, on the host, runs them all.
+
+    Before Ampere, Triton uses no tensor cores and spills registers by the thousand, so torch's products are quicker.
+    """
     if device.type != "cuda":
-        return Card(163 * 2**10, has_tf32=True)
-    properties = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return Card(_LEAST_SHARED_MEMORY, has_tf32=False)
-    return Card(properties.shared_memory_per_block_optin, has_tf32=properties.major >= 8)
+        return True
+    card = torch.cuda.get_device_properties(device)
+    return card.major >= 8 and card.shared_memory_per_block_optin >= _SHARED_MEMORY_FOR_PRODUCTS
 
 
 def triton_obstacle(device: torch.device) -> str | None:
@@ -68,8 +61,6 @@ def triton_obstacle(device: torch.device) -> str | None:
         return "a GPU from NVIDIA, but this one is AMD's"
     if (capability := torch.cuda.get_device_capability(device)) < _OLDEST_CAPABILITY:
         return "compute capability {}.{} or later, but this GPU has {}.{}".format(*_OLDEST_CAPABILITY, *capability)
-    if (shared := card_of(device).shared_memory) < _LEAST_SHARED_MEMORY:
-        return f"{_LEAST_SHARED_MEMORY >> 10} KB of shared memory, but this GPU has {shared >> 10} KB"
     return _missing_build_tool()
 
 

@@ -8,8 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lingprobe_kernels.devices import card_of
-
 # Several programs for each multiprocessor of the largest cards, so that the last wave is mostly full.
 _ENOUGH_PROGRAMS = 2048
 # Two for each of an H100's 132. Fewer would leave the card partly idle, which costs more than short splits do.
@@ -35,11 +33,6 @@ def split_rows(rows: int, programs: int, block: int, fewest: int, most: int) -> 
     wanted = min(max(triton.cdiv(rows * programs, _ENOUGH_PROGRAMS), fewest), most)
     each = triton.cdiv(wanted, block) * block
     return triton.cdiv(rows, each), each
-
-
-def multiplies_fp32(tensor: Tensor) -> bool:
-    """Whether it is fp32 on a card whose tensor cores take that. Otherwise torch's products are the quicker."""
-    return tensor.dtype == torch.float32 and card_of(tensor.device).has_tf32
 
 
 def on_device_of(tensor: Tensor) -> AbstractContextManager[object]:

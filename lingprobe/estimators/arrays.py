@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from lingprobe.errors import InputError
+from lingprobe_kernels.devices import widest_float
 
 
 def is_cupy(array: object) -> bool:
@@ -52,7 +53,7 @@ def to_tensor(values: Any, name: str) -> Tensor:
 
 def in_kind(tensor: Tensor, like: Any) -> Any:
     if isinstance(like, Tensor):
-        return tensor
+        return tensor.to(like.device, widest_float(like.device) if tensor.dtype == torch.float64 else None)
     if is_cupy(like):
         return sys.modules["cupy"].from_dlpack(tensor)
     return tensor.cpu().numpy()

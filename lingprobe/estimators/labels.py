@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy
 import torch
+from sklearn.utils import column_or_1d
 from torch import Tensor
 
 from lingprobe.errors import InputError
 from lingprobe.estimators.arrays import is_cupy
+from lingprobe_kernels.devices import HOST
 
 
 def to_labels(values: Any, name: str, rows: int) -> numpy.ndarray:
@@ -22,7 +24,7 @@ def to_labels(values: Any, name: str, rows: int) -> numpy.ndarray:
     else:
         labels = numpy.asarray(values)
     if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
+        labels = column_or_1d(labels, warn=name == "y")
     if labels.ndim != 1:
         raise InputError(f"{name} should be a 1d array with one label per row, but has shape {labels.shape}")
     if len(labels) != rows:
@@ -51,7 +53,7 @@ def number_classes(labels: numpy.ndarray) -> tuple[numpy.ndarray, Tensor]:
 def look_up(labels: numpy.ndarray, classes: numpy.ndarray) -> Tensor:
     """Each label's class number, or -1, which no probe predicts, for a label that training never saw."""
     numbers = {label: number for number, label in enumerate(classes.tolist())}
-    return torch.tensor([numbers.get(label, -1) for label in labels.tolist()])
+    return torch.tensor([numbers.get(label, -1) for label in labels.tolist()], device=HOST)
 
 
 def _numpy_would_change(values: list[Any] | tuple[Any, ...]) -> bool:

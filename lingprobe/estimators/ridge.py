@@ -1,5 +1,6 @@
 from typing import Any, Self
 
+from numpy.random import RandomState
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from torch import Tensor
 
@@ -7,10 +8,10 @@ from lingprobe.errors import InputError
 from lingprobe.estimators.arrays import in_kind, to_tensor
 from lingprobe.estimators.base import GridProbe
 from lingprobe.estimators.slabs import Slabs
+from lingprobe.solvers.features import Features
 from lingprobe.solvers.grid import ProbeGrid
 from lingprobe.solvers.metrics import r2
 from lingprobe.solvers.ridge import fit_ridge
-from lingprobe.solvers.settings import Settings
 
 
 class RidgeProbe(MultiOutputMixin, RegressorMixin, GridProbe):
@@ -23,15 +24,23 @@ class RidgeProbe(MultiOutputMixin, RegressorMixin, GridProbe):
     and `l2_`, `n_iter_` and `converged_`, each [*grid].
     """
 
-    def __init__(self, l2: float | str = "auto", backend: str = "auto", random_state: int = 0) -> None:
+    def __init__(
+        self, l2: float | str = "auto", backend: str = "auto", random_state: int | RandomState | None = 0
+    ) -> None:
         self.l2, self.backend, self.random_state = l2, backend, random_state
 
-    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """Rows that share a value of `groups`, such as a sentence, stay together when `l2` is chosen."""
-        settings = Settings(self.l2, self.backend, self.random_state)
-        slabs = Slabs(X)
-        targets, groups = _read_targets(y, slabs), self._read_groups(groups, slabs)
-        probes = slabs.fit(lambda features: fit_ridge(features, targets.reshape(len(targets), -1), groups, settings))
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+        """A row of `sample_weight` 2 counts as two rows, in the mean and in standardising.
+
+        Rows that share a value of `groups`, such as a sentence, stay together when `l2` is chosen.
+        """
+        settings, slabs = self._settings(), self._read_training(X, y)
+        targets = _read_targets(y, slabs)
+
+        def solve(features: Features, groups: Tensor) -> ProbeGrid:
+            return fit_ridge(features, targets.reshape(slabs.rows, -1)[features.rows], groups, settings)
+
+        probes = self._fit_rows(slabs, self._read_weights(sample_weight, slabs), groups, solve)
         self._one_target = targets.ndim == 1
         self._publish(probes, slabs.row_shape, X, self._one_target)
         return self
@@ -42,13 +51,14 @@ class RidgeProbe(MultiOutputMixin, RegressorMixin, GridProbe):
         outputs = self._apply(ProbeGrid.outputs, slabs).to(self._probes.slopes.dtype)
         return in_kind(self._per_row(outputs[..., 0] if self._one_target else outputs), X)
 
-    def score(self, X: Any, y: Any) -> Any:
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """R², averaged over the targets: [*grid], or a float where there is no grid."""
         slabs = self._read_fitted(X)
         targets, fitted = _read_targets(y, slabs).reshape(slabs.rows, -1), self._probes.offsets.shape[1]
         if targets.shape[1] != fitted:
             raise InputError(f"y has {targets.shape[1]} targets, but the probe was fitted on {fitted}")
-        return self._scores(r2(self._apply(ProbeGrid.outputs, slabs), targets), X)
+        weights = self._read_weights(sample_weight, slabs)
+        return self._scores(r2(self._apply(ProbeGrid.outputs, slabs), targets, weights), X)
 
 
 def _read_targets(y: Any, slabs: Slabs) -> Tensor:

@@ -11,6 +11,7 @@ from lingprobe.errors import InputError
 from lingprobe.estimators.arrays import as_array, is_shareable, to_tensor
 from lingprobe.solvers.features import Features
 from lingprobe.solvers.grid import ProbeGrid
+from lingprobe_kernels.devices import HOST, fitting_device
 
 _MOST_NUMBERS_COPIED = 2**23
 # torch cannot pick rows out of these, or subtract them.
@@ -26,13 +27,18 @@ class Slabs:
     def __init__(self, X: Any) -> None:
         self._array = as_array(X, "X")
         shape = tuple(self._array.shape)
-        if len(shape) < 2 or 0 in shape:
-            raise InputError(f"X must be [rows, *grid, width] with no empty axis, but has shape {shape}")
+        # The wording is scikit-learn's, which its tools look for.
+        if len(shape) < 2:
+            raise InputError(f"X must be [rows, *grid, width], but has shape {shape}. Reshape your data")
+        if 0 in shape:
+            kind = "feature" if shape[0] else "sample"
+            raise InputError(f"X is empty, with 0 {kind}(s) (shape={shape}) while a minimum of 1 is required.")
         self.rows, self.row_shape = shape[0], shape[1:]
-        self.device = self._array.device if isinstance(self._array, Tensor) else torch.device("cpu")
+        self.device = fitting_device(self._array.device) if isinstance(self._array, Tensor) else HOST
 
-    def fit(self, solver: Callable[[Features], ProbeGrid]) -> ProbeGrid:
-        return ProbeGrid.join([solver(features) for features in _slabs(self._array)])
+    def fit(self, solver: Callable[[Features], ProbeGrid], rows: Tensor, weights: Tensor | None) -> ProbeGrid:
+        rows, weights = rows.to(self.device), None if weights is None else weights.to(self.device)
+        return ProbeGrid.join([solver(Features(features.values, rows, weights)) for features in _slabs(self._array)])
 
     def apply(self, probes: ProbeGrid, method: Callable[[ProbeGrid, Features, str], Tensor], backend: str) -> Tensor:
         """`method` gives [rows, cells, ...]."""
@@ -49,6 +55,7 @@ def _slabs(array: Any) -> Iterator[Features]:
     size = math.prod(array.shape)
     if array.ndim == 2 or size <= _MOST_NUMBERS_COPIED or _is_usable_in_place(array):
         values = to_tensor(array, "X")
+        values = values.to(fitting_device(values.device))
         yield Features.of(values.to(_WIDENED.get(values.dtype, values.dtype)).reshape(len(array), -1, array.shape[-1]))
     elif array.shape[1] == 1:
         yield from _slabs(array[:, 0])
@@ -66,4 +73,4 @@ def _is_usable_in_place(array: Any) -> bool:
         values.view(len(values), -1, values.shape[-1])
     except RuntimeError:
         return False
-    return values.dtype not in _WIDENED
+    return values.dtype not in _WIDENED and values.device == fitting_device(values.device)

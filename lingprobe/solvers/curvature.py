@@ -5,19 +5,21 @@ block of the Hessian is close to diagonal. The solver works in that basis, so pr
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from lingprobe.solvers.basis import Basis, basis_for
-from lingprobe.solvers.per_cell import PerCell
 from lingprobe_kernels import Operations
 from lingprobe_kernels.design.reference import Design
+from lingprobe_kernels.lbfgs.reference import LbfgsState
 from lingprobe_kernels.matmul import batched_product
 
 # The share of the overall spread added to each class's, against directions that its few rows miss.
 _SHRINKAGE = 0.02
+_DAMPING = 0.1
 _LEAST_CURVATURE = 1e-7
 _LEAST_SPREAD = 1e-6
 
@@ -29,16 +31,30 @@ def sample_size(rows: int, width: int, classes: int) -> int:
 
 
 @dataclass(frozen=True)
-class ClassDiagonal(PerCell):
-    centres: Tensor  # [cells, classes, width + 1], with 0 in the intercept's place
-    inverse: Tensor  # [cells, classes, width + 1]
+class LabelledRows:
+    design: Design
+    labels: Tensor
+    classes: int
+    row_weights: Tensor | None = None  # the largest is at most 1
 
-    def __call__(self, gradient: Tensor) -> Tensor:
-        gradient = gradient.view_as(self.inverse)
-        step = torch.addcmul(gradient, gradient[..., -1:], self.centres, value=-1).mul_(self.inverse)
-        step[..., -1] -= (step * self.centres).sum(2)
-        # Adding the same weights to every class changes no probability; the optimum sums to zero.
-        return step.sub_(step.mean(1, keepdim=True)).flatten(1)
+    def part(self, rows: slice) -> "LabelledRows":
+        row_weights = None if self.row_weights is None else self.row_weights[rows]
+        return LabelledRows(self.design[:, rows], self.labels[rows], self.classes, row_weights)
+
+    @cached_property
+    def mean_weight(self) -> Tensor | float:
+        return 1.0 if self.row_weights is None else self.row_weights.mean()
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """How many rows each stands for: 1 on average."""
+        if self.row_weights is None:
+            return torch.ones_like(self.labels, dtype=self.design.dtype)
+        return self.row_weights / self.mean_weight
+
+    def class_sizes(self) -> Tensor:
+        # Not `bincount`, which waits for a GPU, nor `index_add_`, whose sums there come in any order.
+        return self.counts.new_zeros(self.classes).index_put_((self.labels,), self.counts, accumulate=True)
 
 
 @dataclass(frozen=True)
@@ -48,42 +64,48 @@ class RowSample:
     weights: Tensor  # [cells, sample], summing to about 1
     deviation: Tensor  # [cells, 1, width]: within the classes
 
-    def preconditioner(self, cells: Tensor, weights: Tensor, floor: Tensor) -> ClassDiagonal:
-        """For the listed cells at these weights. `floor`, [cells, classes, 1], is added to the diagonal."""
-        deviation, width = self.deviation[cells], weights.shape[2] - 1
-        rescaled = weights * pad(deviation, (0, 1), value=1.0)
-        sums = self.operations.doubt_moments(self.rows, self.weights, rescaled, cells)
+    def precondition(self, state: LbfgsState) -> None:
+        """Set its preconditioner, for its point."""
+        deviation, width = self.deviation[state.cells], self.deviation.shape[2]
+        rescaled = state.point * pad(deviation, (0, 1), value=1.0)
+        sums = self.operations.doubt_moments(self.rows, self.weights, rescaled, state.cells)
+        # Far from the optimum a full Newton step saturates the softmax, which takes dozens of steps to undo.
+        floor = torch.add(
+            state.l2[:, None, None], state.gradient.norm(dim=2, keepdim=True), alpha=_DAMPING * width**0.5
+        )
         total = sums[..., -1:] + _LEAST_CURVATURE
         centres, squares = (sums[..., :-1] / total).split(width, dim=2)
         spread = squares.addcmul_(centres, centres, value=-1).clamp_min_(0).add_(_SHRINKAGE).mul_(deviation.square())
-        diagonal = torch.cat([torch.addcmul(floor, total, spread), total], dim=2)
-        return ClassDiagonal(pad(centres * deviation, (0, 1)), diagonal.reciprocal_())
+        torch.cat([torch.addcmul(floor, total, spread), total], dim=2, out=state.diagonal).reciprocal_()
+        torch.mul(centres, deviation, out=state.centres[..., :-1])
 
 
-def sample_rows(ops: Operations, design: Design, labels: Tensor, classes: int) -> tuple[Basis, RowSample]:
-    """A basis for each cell's weights, and the sample in that basis."""
+def sample_rows(ops: Operations, data: LabelledRows, basis: Basis | None = None) -> tuple[Basis, RowSample]:
+    """A basis for each cell's weights, unless one is given, and the sample in that basis."""
+    design, labels, classes = data.design, data.labels, data.classes
     (cells, count, width), device = design.values.shape, labels.device
-    class_sizes = labels.bincount(minlength=classes)
     size = sample_size(count, width, classes)
     if size == count:
         rows, row_labels = design.floats(), labels.expand(cells, -1)
-        weights = rows.new_full((cells, count), 1 / count)
+        weights = (data.counts / count).repeat(cells, 1)
     else:
         # Rare classes and far-out rows carry curvature out of all proportion to their number.
         energy = design.row_sizes().square()
-        importance = (energy / (energy.mean(1, keepdim=True) + 1e-30) + 0.3) * class_sizes[labels].rsqrt()
-        running = importance.cumsum(1, dtype=torch.float64)
+        importance = (energy / (energy.mean(1, keepdim=True) + 1e-30) + 0.3) * data.class_sizes()[labels].rsqrt()
+        running = (importance if data.row_weights is None else importance * data.counts).cumsum(1, dtype=torch.float64)
         ticks = (torch.arange(size, device=device) + 0.5) * (running[:, -1:] / size)
-        chosen = torch.searchsorted(running, ticks)
+        chosen = torch.searchsorted(running, ticks).clamp_max_(count - 1)
         rows = design[torch.arange(cells, device=device)[:, None], chosen].floats()
         row_labels = labels[chosen]
         weights = (running[:, -1:] / (size * count) / importance.gather(1, chosen)).to(rows.dtype)
     membership = rows.new_zeros(cells, classes, size).scatter_(1, row_labels[:, None], weights[:, None])
     shares = membership.sum(2, keepdim=True)
     means = batched_product(membership, rows) / shares.clamp_min(torch.finfo(rows.dtype).tiny)
-    own_means = means.flatten(0, 1)[row_labels + classes * torch.arange(cells, device=device)[:, None]]
-    deviations = torch.sub(rows, own_means, out=own_means).mul_(weights.sqrt()[..., None])
-    basis = basis_for(deviations)
+    deviations = None
+    if basis is None:
+        own_means = means.flatten(0, 1)[row_labels + classes * torch.arange(cells, device=device)[:, None]]
+        deviations = torch.sub(rows, own_means, out=own_means).mul_(weights.sqrt()[..., None])
+        basis = basis_for(deviations)
     rows = basis.coordinates(rows)
     squares = torch.square(rows, out=deviations)
     spread = weights[:, None] @ squares - shares.mT @ basis.coordinates(means).square()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lingprobe.errors import InputError
+from lingprobe_kernels import Operations
 from lingprobe_kernels.centring import centred_pieces
 from lingprobe_kernels.memory import free_bytes
 
@@ -21,6 +22,7 @@ class Features:
 
     values: Tensor  # [all rows, cells, width]
     rows: Tensor
+    weights: Tensor | None = None  # of those rows in a fit: fp64, above 0
 
     @classmethod
     def of(cls, values: Tensor) -> "Features":
@@ -41,10 +43,10 @@ class Features:
         return torch.float64 if needs_fp64 else torch.float32
 
     def take(self, rows: Tensor | slice) -> "Features":
-        return Features(self.values, self.rows[rows])
+        return Features(self.values, self.rows[rows], None if self.weights is None else self.weights[rows])
 
     def select(self, cells: slice) -> "Features":
-        return Features(self.values[:, cells], self.rows)
+        return Features(self.values[:, cells], self.rows, self.weights)
 
     def group_size(self, bytes_per_cell: int) -> int:
         """How many cells to fit together, given the working memory that each needs."""
@@ -53,9 +55,6 @@ class Features:
         groups = -(-self.cells // max(budget // bytes_per_cell, 1))
         return -(-self.cells // groups)
 
-    def groups(self, size: int) -> Iterator["Features"]:
-        return (self.select(slice(first, first + size)) for first in range(0, self.cells, size))
-
     def centre(self) -> Tensor:
         """A typical value of each feature, to subtract before squaring.
 
@@ -63,10 +62,25 @@ class Features:
         over the data, and turns a constant feature into exact zeros.
         """
         few = self.rows[:: -(-len(self.rows) // _CENTRE_ROWS)]
+        if self.weights is not None:  # rows that hardly count may lie anywhere
+            running = self.weights.cumsum(0)
+            few = self.rows[
+                torch.searchsorted(running, running[-1] * torch.linspace(0.03, 0.97, _CENTRE_ROWS, device=few.device))
+            ]
         return self.values[few].to(self.dtype).median(0).values
 
     def centred(self, centre: Tensor) -> Iterator[tuple[slice, Tensor]]:
         return centred_pieces(self.values, self.rows, centre)
+
+    def variances(self, ops: Operations, centre: Tensor) -> Tensor:
+        if self.weights is None:
+            return ops.variances(self.values, self.rows, centre)
+        shares, sums = self.weights / self.weights.sum(), self.weights.new_zeros(2, centre.numel())
+        for part, piece in self.centred(centre):
+            own, flat = shares[part].to(piece.dtype), piece.flatten(1)
+            sums[0] += own @ flat
+            sums[1] += own @ flat.square_()
+        return (sums[1] - sums[0].square()).view_as(centre)
 
     def require_finite(self, summary: Tensor) -> None:
         """`summary` is anything that every value went into, so that good data costs no pass of its own."""

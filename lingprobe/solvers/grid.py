@@ -59,6 +59,7 @@ class ProbeGrid(CellRecord):
         is_small = len(features.rows) * self.centre.numel() < size  # not worth loading compiled code for
         project = operations_for("torch" if is_small else backend, self.centre.device).project
         step = max(size // (min(_ROWS_PER_PRODUCT, len(features.rows) or 1) * max(features.width, outputs)), 1)
+        total = self.offsets.new_zeros(())
         for first in range(0, features.cells, step):
             cells = slice(first, first + step)
             group, centre = features.select(cells), self.centre[cells].to(dtype)
@@ -67,5 +68,6 @@ class ProbeGrid(CellRecord):
                 rows = slice(start, start + at_once)
                 with full_precision(centre.device):
                     piece = project(group.values, group.rows[rows], centre, self.slopes[cells])
-                group.require_finite(piece[:, 0].sum())
+                total += piece[:, 0].sum()
                 yield rows, cells, piece + self.offsets[cells, :, None]
+        features.require_finite(total)

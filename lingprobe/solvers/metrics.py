@@ -5,17 +5,27 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 
-def accuracy(predicted: Tensor, truth: Tensor) -> Tensor:
-    return (predicted == truth[:, None]).sum(0).double() / len(truth)
+def weighted_mean(values: Tensor, weights: Tensor | None, axis: int = 0) -> Tensor:
+    """`weights` lie along that axis; None stands for equal ones."""
+    return values.mean(axis) if weights is None else values.movedim(axis, -1) @ (weights / weights.sum()).to(values)
 
 
-def r2(predicted: Tensor, truth: Tensor) -> Tensor:
+def weighted_variance(values: Tensor, weights: Tensor | None) -> Tensor:
+    return weighted_mean((values - weighted_mean(values, weights)).square_(), weights)
+
+
+def accuracy(predicted: Tensor, truth: Tensor, weights: Tensor | None = None) -> Tensor:
+    right = predicted == truth[:, None]
+    return right.sum(0).double() / len(truth) if weights is None else weighted_mean(right.double(), weights)
+
+
+def r2(predicted: Tensor, truth: Tensor, weights: Tensor | None = None) -> Tensor:
     """Averaged over the targets on the last axis. A constant target scores 1 if met and 0 if not."""
     truth = truth.double()
-    residual = (predicted - truth[:, None]).square_().sum(0)
-    total = (truth - truth.mean(0)).square().sum(0)
-    varies = (truth != truth[0]).any(0)
-    return torch.where(varies, 1 - residual / total, (residual == 0).double()).mean(1)
+    residual = weighted_mean((predicted - truth[:, None]).square_(), weights)
+    counted = truth if weights is None else truth[weights > 0]
+    varies = (counted != counted[0]).any(0)
+    return torch.where(varies, 1 - residual / weighted_variance(truth, weights), (residual == 0).double()).mean(1)
 
 
 def spearman(predicted: Tensor, truth: Tensor) -> Tensor:

@@ -29,7 +29,15 @@ class CellRecord(PerCell):
         return cls(**{name: torch.cat([vars(part)[name] for part in parts]) for name in vars(parts[0])})
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(**{name: value.to(device) for name, value in vars(self).items()})
+        tensors = vars(self)
+        if device.type != "cpu" or not all(own.is_cuda for own in tensors.values()):
+            return type(self)(**{name: own.to(device) for name, own in tensors.items()})
+        # As one copy, since each makes the host wait.
+        packed = torch.cat(
+            [own.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8) for own in tensors.values()]
+        )
+        parts = zip(tensors.items(), packed.cpu().split([own.nbytes for own in tensors.values()]), strict=True)
+        return type(self)(**{name: part.clone().view(own.dtype).view(own.shape) for (name, own), part in parts})
 
     def overwrite(self, cells: slice, others: Self) -> None:
         for name, value in vars(self).items():

@@ -8,6 +8,7 @@ from torch import Tensor
 from lingprobe.solvers.features import Features
 from lingprobe.solvers.refinement import refined_solution
 from lingprobe_kernels import Operations
+from lingprobe_kernels.devices import HOST
 from lingprobe_kernels.memory import allocate
 
 # For wider cells, a second pass over the features costs less than factorising in fp64.
@@ -37,7 +38,7 @@ class _Sums:
 
     def covariances(self, scale: Tensor, dtype: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:
         """Of the features, multiplied by `scale`, with each other and with the targets."""
-        (x_mean, y_mean), count, column = self.means(), float(self.targets[-1]), scale[..., None]
+        (x_mean, y_mean), count, column = self.means(), self.targets[-1], scale[..., None]
         gram, mean, factor = allocate(self.gram.shape, dtype, scale.device), x_mean.to(dtype), column.to(dtype)
         gram.copy_(self.gram).mul_(factor / count).addcmul_(mean * factor, mean.mT, value=-1).mul_(factor.mT)
         return gram, (self.cross[..., :-1] / count - x_mean * y_mean) * column
@@ -51,7 +52,15 @@ class PrimalSystem:
     ) -> None:
         def sums(rows: Tensor) -> _Sums:
             columns = torch.nn.functional.pad(targets[rows], (0, 1), value=1.0)
-            return _Sums(*ops.moments(features.values, features.rows[rows], centre, columns), columns.double().sum(0))
+            if features.weights is None:
+                return _Sums(
+                    *ops.moments(features.values, features.rows[rows], centre, columns), columns.double().sum(0)
+                )
+            weights = features.weights[rows]
+            roots = weights.sqrt().to(centre.dtype)[:, None]
+            scaled = Features.of((features.values[features.rows[rows]] - centre).mul_(roots[..., None]))
+            moments = ops.moments(scaled.values, scaled.rows, torch.zeros_like(centre), columns * roots)
+            return _Sums(*moments, weights @ columns.double())
 
         self._ops, self._sums = ops, [sums(rows) for rows in row_sets]
         self._features, self._centre, self._targets = features, centre, targets
@@ -78,7 +87,9 @@ class PrimalSystem:
         else:
             gram, cross = self._total.covariances(scale)
             # Solving for random noise too shows how much the system magnifies the rounding in its moments.
-            noise = torch.randn(scale.shape[1], generator=torch.Generator().manual_seed(0)).to(scale) * (scale > 0)
+            noise = torch.randn(scale.shape[1], generator=torch.Generator().manual_seed(0), device=HOST).to(scale) * (
+                scale > 0
+            )
             solved = self._ops.ridge_solve(gram, torch.cat([cross, noise[..., None]], dim=2), l2[:, None])[:, 0]
             weights = solved[..., :-1]
             accurate = solved[..., -1].norm(dim=1) * _NOISE_OVER_EPSILON * torch.finfo(dtype).eps < _WEIGHT_ERROR
@@ -94,6 +105,8 @@ class PrimalSystem:
         sums, total = torch.zeros_like(weights.mT), torch.zeros_like(weights.mT[..., :1])
         for rows, piece in self._features.centred(self._centre):
             errors = (self._targets[rows].T - offsets[..., None]).baddbmm_(slopes, piece.permute(1, 2, 0), alpha=-1)
+            if self._features.weights is not None:
+                errors *= self._features.weights[rows]
             sums += errors @ piece.transpose(0, 1)
             total += errors.sum(2, keepdim=True)
-        return (sums.mT - self._total.means()[0] * total.mT) * (self._scale[..., None] / len(self._targets))
+        return (sums.mT - self._total.means()[0] * total.mT) * (self._scale[..., None] / self._total.targets[-1])

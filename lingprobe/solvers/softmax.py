@@ -8,17 +8,19 @@ import torch
 from torch import Tensor
 
 from lingprobe.backend import operations_for
-from lingprobe.solvers.curvature import sample_size
+from lingprobe.solvers.curvature import LabelledRows, sample_size
 from lingprobe.solvers.features import Features
 from lingprobe.solvers.grid import ProbeGrid
 from lingprobe.solvers.holdout import VALIDATION_SHARE, hold_out
 from lingprobe.solvers.lbfgs import Solution, minimize
 from lingprobe.solvers.settings import Settings
-from lingprobe.solvers.softmax_penalty import choose_penalty, fit_loosely, held_out_accuracy
-from lingprobe.solvers.softmax_problem import LabelledRows, SoftmaxProblem
+from lingprobe.solvers.softmax_penalty import choose_penalty, validate_penalty
+from lingprobe.solvers.softmax_problem import SoftmaxProblem
 from lingprobe_kernels import Operations
 from lingprobe_kernels.design.reference import Design
+from lingprobe_kernels.devices import HOST
 from lingprobe_kernels.matmul import full_precision
+from lingprobe_kernels.memory import in_parts_that_fit
 
 TOLERANCE = 1e-4
 # Under a weaker penalty the weights can grow until 16-bit features stall the optimiser.
@@ -38,20 +40,22 @@ def fit_softmax(
 
     `penalties`, one for each cell, take the place of `settings.l2`.
     """
-    ops = operations_for(settings.backend, labels.device)
-    penalties = settings.fixed_penalties(features.cells, labels.device) if penalties is None else penalties
-    fitted_rows = len(labels)
+    device = labels.device
+    ops = operations_for(settings.backend, device)
+    penalties = settings.fixed_penalties(features.cells, device) if penalties is None else penalties
+    second_half = labels[:0].bool()
     if penalties is None or settings.validate:
         kept, held = hold_out(groups, VALIDATION_SHARE, settings.seed)
-        order, fitted_rows = torch.cat([kept, held]), len(kept)
+        order = torch.cat([kept, held]).to(device)
+        second_half = (groups[held].unique(return_inverse=True)[1] % 2 == 1).to(device)
         features, labels = features.take(order), labels[order]
-    job = _Job(ops, labels, classes, fitted_rows, settings.max_iter)
+    job = _Job(ops, labels, classes, second_half, settings.max_iter)
     exact = torch.promote_types(ops.feature_dtype, torch.float32)
     too_weak = penalties is not None and penalties.min() < _LEAST_L2_FOR_16_BITS
-    with full_precision(labels.device):
+    with full_precision(device):
         grid, rounding_gaps = job.fit(features, penalties, exact if too_weak else ops.feature_dtype)
         if len(doubtful := (rounding_gaps > _MOST_ROUNDING_GAP).nonzero()[:, 0]):
-            again = replace(job, fitted_rows=len(labels))
+            again = replace(job, second_half=second_half[:0])
             for cells in _runs(doubtful.tolist()):
                 refitted = again.fit(features.select(cells), grid.l2[cells], exact)[0]
                 grid.overwrite(cells, replace(refitted, validation=grid.validation[cells].clone()))
@@ -63,37 +67,47 @@ class _Job:
     ops: Operations
     labels: Tensor
     classes: int
-    fitted_rows: int  # those that follow are held out, until the final fit
+    second_half: Tensor  # for each of the last rows, which are held out until the final fit: which half it is in
     max_iter: int
 
     def fit(self, features: Features, penalties: Tensor | None, dtype: torch.dtype) -> tuple[ProbeGrid, Tensor]:
         """With features rounded to `dtype`. Also returns the most that this can have cost each objective."""
-        count, width = len(self.labels), features.width
+        count, width, device = len(self.labels), features.width, self.labels.device
         size = features.group_size(_bytes_per_cell(count, width, self.classes, dtype))
-        buffer, parts, objectives = Design.empty(size, count, width, dtype, self.labels.device), [], []
-        for number, group in enumerate(features.groups(size)):
-            own = None if penalties is None else penalties[number * size :][:size]
-            part, objective = self._fit_group(group, buffer[: group.cells], own)
-            parts.append(part)
-            objectives.append(objective)
-        grid = ProbeGrid.join(parts)
-        # Rounding adds noise to the gradient, in step with the squared residuals, which the loss and 1 both exceed.
-        noise = torch.cat(objectives).clamp_max(1) * width * buffer.rounding**2 / count
-        return grid, noise / (2 * grid.l2)
+        # New memory is slow on a CPU. A GPU's is not, and must be given back if the groups have to shrink.
+        reused = Design.empty(size, count, width, dtype, device) if device == HOST else None
+
+        def fit_group(cells: slice) -> tuple[ProbeGrid, Tensor]:
+            group = features.select(cells)
+            design = reused[: group.cells] if reused else Design.empty(group.cells, count, width, dtype, device)
+            grid, objective = self._fit_group(group, design, None if penalties is None else penalties[cells])
+            # Rounding adds noise to the gradient, in step with the squared residuals, which the loss and 1 both exceed.
+            return grid, objective.clamp_max(1) * (width * design.rounding**2 / 2) / (effective_rows * grid.l2)
+
+        weights = features.weights
+        effective_rows = count if weights is None else weights.sum().square() / weights.square().sum()
+        grids, gaps = zip(*in_parts_that_fit(features.cells, size, fit_group), strict=True)
+        return ProbeGrid.join(grids), torch.cat(gaps)
 
     def _fit_group(self, group: Features, design: Design, l2: Tensor | None) -> tuple[ProbeGrid, Tensor]:
         ops, max_iter, centre = self.ops, self.max_iter, group.centre()
-        scale = group.inverse_deviation(ops.variances(group.values, group.rows, centre)).to(centre.dtype)
+        scale = group.inverse_deviation(group.variances(ops, centre)).to(centre.dtype)
         ops.standardise(group.values, group.rows, centre, scale, design)
-        problem = SoftmaxProblem.of(ops, LabelledRows(design, self.labels, self.classes))
+        fitted_rows = len(self.labels) - len(self.second_half)
+        row_weights = None if group.weights is None else (group.weights / group.weights.amax()).to(design.dtype)
+        data = LabelledRows(design, self.labels, self.classes, row_weights)
+        problem, held_out = (
+            SoftmaxProblem.of(ops, data.part(slice(fitted_rows))),
+            data.part(slice(fitted_rows, None)),
+        )
         if l2 is None:
-            l2, start = choose_penalty(problem, self.fitted_rows, max_iter)
+            l2, start, validation = choose_penalty(problem, held_out, self.second_half, max_iter)
+        elif len(held_out.labels):
+            start, validation = validate_penalty(problem, held_out, l2, max_iter)
         else:
-            start = Solution.starting_at(problem.prior())
-            if self.fitted_rows < len(self.labels):
-                start = fit_loosely(problem.on_rows(slice(self.fitted_rows)), l2, start, max_iter)
-        validation = held_out_accuracy(problem.on_rows(slice(self.fitted_rows, None)), start.point)
-        found = minimize(problem.penalised(l2), start, TOLERANCE, max_iter)
+            start, validation = Solution.starting_at(problem.prior()), torch.full_like(l2, torch.nan)
+        problem = problem.resampled(data) if len(held_out.labels) else problem
+        found = minimize(problem, l2, start, TOLERANCE, max_iter)
         weights = problem.weights(found.point).to(centre.dtype)
         slopes, offsets = weights[..., :-1] * scale[:, None], weights[..., -1]
         return ProbeGrid(centre, slopes, offsets, l2, found.iterations, found.converged, validation), found.value

@@ -1,4 +1,4 @@
-"""The penalised cross-entropy of a group of cells, as the optimiser sees it."""
+"""The cross-entropy of a group of cells, as the optimiser sees it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,79 +7,68 @@ import torch
 from torch import Tensor
 
 from lingprobe.solvers.basis import Basis
-from lingprobe.solvers.curvature import ClassDiagonal, RowSample, sample_rows
+from lingprobe.solvers.curvature import LabelledRows, RowSample, sample_rows
 from lingprobe.solvers.per_cell import PerCell
 from lingprobe_kernels import Operations
-from lingprobe_kernels.design.reference import Design
-from lingprobe_kernels.matmul import row_sums
-
-_DAMPING = 0.1
-
-
-@dataclass(frozen=True)
-class LabelledRows:
-    design: Design
-    labels: Tensor
-    classes: int
-
-    def part(self, rows: slice) -> "LabelledRows":
-        return LabelledRows(self.design[:, rows], self.labels[rows], self.classes)
+from lingprobe_kernels.cuda_graph import CudaGraphs
+from lingprobe_kernels.devices import has_triton_products
 
 
 @dataclass(frozen=True)
 class SoftmaxProblem(PerCell):
-    """A point is [cells, classes · (width + 1)]: each class's weights in the basis, then its intercept."""
+    """A point is [cells, classes, width + 1]: each class's weights in the basis, then its intercept."""
 
     operations: Operations
     data: LabelledRows
     cells: Tensor  # of the design
-    l2: Tensor
     basis: Basis
     sample: RowSample
+    graphs: CudaGraphs | None  # where the kernels skip finished cells, so that every iteration has the same shapes
 
     @classmethod
     def of(cls, operations: Operations, data: LabelledRows) -> "SoftmaxProblem":
-        basis, sample = sample_rows(operations, data.design, data.labels, data.classes)
-        cells = torch.arange(len(sample.weights), device=data.labels.device)
-        return cls(operations, data, cells, sample.weights.new_zeros(len(cells)), basis, sample)
+        """Labels shape the basis and the curvature, and so every unfinished fit: give no rows that will score one."""
+        basis, sample = sample_rows(operations, data)
+        device = data.labels.device
+        replays = operations.name == "triton" and device.type == "cuda" and has_triton_products(device)
+        cells = torch.arange(len(sample.weights), device=device)
+        return cls(operations, data, cells, basis, sample, CudaGraphs(device) if replays else None)
 
-    def penalised(self, l2: Tensor) -> "SoftmaxProblem":
-        return replace(self, l2=l2.to(self.l2.dtype))
+    def on(self, data: LabelledRows) -> "SoftmaxProblem":
+        """The same cells and basis, with other rows."""
+        return replace(self, data=data)
 
-    def on_rows(self, rows: slice) -> "SoftmaxProblem":
-        return replace(self, data=self.data.part(rows))
+    def resampled(self, data: LabelledRows) -> "SoftmaxProblem":
+        """The same, with the curvature of those rows."""
+        return replace(self, data=data, sample=sample_rows(self.operations, data, self.basis)[1])
 
     def sharpened(self) -> "SoftmaxProblem":
-        return replace(self, data=replace(self.data, design=replace(self.data.design, exact_weights=True)))
+        return self.on(replace(self.data, design=replace(self.data.design, exact_weights=True)))
 
     def prior(self) -> Tensor:
         """The point that ignores the features."""
-        point = self.l2.new_zeros(len(self.cells), self.data.classes, self.sample.deviation.shape[2] + 1)
-        log_sizes = self.data.labels.bincount(minlength=self.data.classes).clamp_min(0.01).log()
+        deviation, log_sizes = self.sample.deviation, self.data.class_sizes().clamp_min(0.01).log()
+        point = deviation.new_zeros(len(self.cells), self.data.classes, deviation.shape[2] + 1)
         point[..., -1] = log_sizes - log_sizes.mean()
-        return point.flatten(1)
+        return point
 
     def weights(self, point: Tensor) -> Tensor:
         """[cells, classes, width + 1], for the standardised features."""
-        return _turn(self._by_class(point), self.basis.vectors)
+        return _turn(point, self.basis.vectors)
 
-    def evaluate(self, point: Tensor) -> tuple[Tensor, Tensor]:
-        data = self.data
-        loss, gradient = self.operations.softmax_xent(data.design, data.labels, self.weights(point), self.cells)
-        slopes, gradient = self._by_class(point)[..., :-1], _turn(gradient, self.basis.coordinates)
-        gradient[..., :-1].addcmul_(slopes, self.l2[:, None, None])
-        return loss + self.l2 / 2 * row_sums(slopes.square().flatten(1)), gradient.flatten(1)
+    def point(self, weights: Tensor) -> Tensor:
+        return _turn(weights, self.basis.coordinates)
+
+    def loss(self, point: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
+        """With its gradient. `cells` are the problem's own, with -1 for those that are no longer wanted."""
+        data, evaluate = self.data, self.operations.softmax_xent
+        loss, gradient = evaluate(data.design, data.labels, self.weights(point), cells, data.row_weights)
+        if data.row_weights is not None:
+            loss, gradient = loss / data.mean_weight, gradient / data.mean_weight
+        return loss, self.point(gradient)
 
     def margins(self, point: Tensor) -> Tensor:
         return self.operations.margins(self.data.design, self.data.labels, self.weights(point), self.cells)
-
-    def preconditioner(self, point: Tensor, gradient: Tensor) -> ClassDiagonal:
-        # Far from the optimum a full Newton step saturates the softmax, which takes dozens of steps to undo.
-        damping = _DAMPING * self.sample.deviation.shape[2] ** 0.5 * self._by_class(gradient).norm(dim=2, keepdim=True)
-        return self.sample.preconditioner(self.cells, self._by_class(point), self.l2[:, None, None] + damping)
-
-    def _by_class(self, point: Tensor) -> Tensor:
-        return point.unflatten(1, (self.data.classes, -1))
 
 
 def _turn(weights: Tensor, turn: Callable[[Tensor], Tensor]) -> Tensor:

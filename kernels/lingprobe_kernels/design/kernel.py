@@ -33,6 +33,7 @@ def variances(features: Tensor, rows: Tensor, centre: Tensor) -> Tensor:
             WIDTH=width,
             BLOCK=block,
             BLOCK_ROWS=_BLOCK_ROWS,
+            enable_fp_fusion=True,
         )
     means, squares = sums.sum(0, dtype=torch.float64).div_(len(rows)).unbind(1)
     return torch.addcmul(squares, means, means, value=-1)
@@ -58,6 +59,7 @@ def standardise(features: Tensor, rows: Tensor, centre: Tensor, scale: Tensor, d
             WIDTH=width,
             BLOCK=block,
             BLOCK_ROWS=_BLOCK_ROWS,
+            enable_fp_fusion=True,
         )
     return None
 

@@ -36,10 +36,18 @@ def lbfgs_propose(state: LbfgsState, tolerance: float, max_iter: int) -> None:
 
 def _launch(kernel: Any, state: LbfgsState, **arguments: object) -> None:
     count, classes, columns = state.point.shape
-    warps = 4 if classes * columns <= 8192 else 16
+    warps = 8 if classes * columns <= 8192 else 16
     used = {name: own for name, own in state._asdict().items() if name in kernel.arg_names}
     with on_device_of(state.point):
-        kernel[(count,)](**used, **arguments, classes=classes, columns=columns, BLOCK=128 * warps, num_warps=warps)
+        kernel[(count,)](
+            **used,
+            **arguments,
+            classes=classes,
+            columns=columns,
+            BLOCK=64 * warps,
+            num_warps=warps,
+            enable_fp_fusion=True,
+        )
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)
@@ -88,7 +96,7 @@ def _record(
 
     for start in range(0, size, BLOCK):
         p = start + tl.arange(0, BLOCK)
-        moved = (p < size) & accepted  # a rejected step is remembered as zeros
+        moved = p < tl.where(accepted, size, 0)  # a rejected step is remembered as zeros
         reached = tl.load(trial + own + p, moved, 0.0)
         found = tl.load(new_gradient + own + p, moved, 0.0) + tl.where(p % columns != columns - 1, penalty * reached, 0)
         tl.store(steps + slot * size + p, tl.load(step + own + p, moved, 0.0), p < size)

@@ -8,11 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lingprobe_kernels.matmul import row_sums
-
 MEMORY = 6
 SUFFICIENT_DECREASE = 1e-4
-LOSS_NOISE = 1e-6
+LOSS_NOISE = 1e-5  # what 16-bit arithmetic does to the loss of a few rows
 LEAST_CURVATURE = 1e-19
 
 
@@ -85,18 +83,15 @@ def lbfgs_record(state: LbfgsState, loss: Tensor, gradient: Tensor) -> None:
 
 
 def _remember(state: LbfgsState, change: Tensor) -> None:
-    latest = state.iterations.amax(0, keepdim=True) % MEMORY
-    slot = slice(int(latest), int(latest) + 1) if latest.is_cpu else latest
-    curvature = _dot(state.step, change)
+    slot, curvature = state.iterations.amax(0, keepdim=True) % MEMORY, _dot(state.step, change)
     usable = curvature > LEAST_CURVATURE
     reciprocal, flat = torch.where(usable, 1 / curvature, 0.0)[:, None, None], change.flatten(1)[:, None]
-    state.steps[:, slot], state.changes[:, slot] = state.step.flatten(1)[:, None], flat
-    state.curvatures[:, slot] = curvature[:, None]
-    state.inverse[:, slot] = 0
-    state.inverse[:, :, slot] = 0
+    state.steps.index_copy_(1, slot, state.step.view_as(flat))
+    state.changes.index_copy_(1, slot, flat)
+    state.curvatures.index_copy_(1, slot, curvature[:, None])
+    state.inverse.index_fill_(1, slot, 0).index_fill_(2, slot, 0)
     column = (flat @ state.steps.mT @ state.inverse.mT).mT * -reciprocal
-    column[:, slot] = reciprocal
-    state.inverse[:, :, slot] = column
+    state.inverse.index_copy_(2, slot, column.index_copy_(1, slot, reciprocal))
     centred = _centred(state, change)
     torch.where(usable, curvature / _dot(centred.square_(), state.diagonal), state.scale, out=state.scale)
 
@@ -135,4 +130,6 @@ def _centred(state: LbfgsState, gradient: Tensor) -> Tensor:
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
-    return row_sums((left * right).flatten(1))
+    products = (left * right).flatten(1)
+    # torch would split a lone row among threads, and so round it differently than it does in a group.
+    return products.sum(1) if len(products) > 1 else products.expand(2, -1).sum(1)[:1]

@@ -3,7 +3,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lingprobe_kernels.launching import Blocks, block_for, load_centred, multiplies_fp32, on_device_of, split_rows
+from lingprobe_kernels.devices import has_triton_products
+from lingprobe_kernels.launching import Blocks, block_for, load_centred, on_device_of, split_rows
 from lingprobe_kernels.moments import tuned
 
 _BLOCK_TARGETS = 16
@@ -15,7 +16,7 @@ def blocks_for() -> Blocks:
 
 
 def moments(features: Tensor, rows: Tensor, centre: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    if not multiplies_fp32(centre):
+    if centre.dtype != torch.float32 or not has_triton_products(centre.device):
         return tuned.moments(features, rows, centre, targets)
     (cells, width), count = centre.shape, targets.shape[1]
     block, blocks = block_for(width, 64), blocks_for()

@@ -1,15 +1,17 @@
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lingprobe_kernels.launching import block_for, load_centred, load_rows, multiplies_fp32, on_device_of
+from lingprobe_kernels.devices import has_triton_products
+from lingprobe_kernels.launching import block_for, load_centred, load_rows, on_device_of
 from lingprobe_kernels.projection import reference
 
 _BLOCK_ROWS, _BLOCK_OUTPUTS = 64, 32
 
 
 def project(features: Tensor, rows: Tensor, centre: Tensor, slopes: Tensor) -> Tensor:
-    if not (multiplies_fp32(centre) and slopes.dtype == centre.dtype):
+    if not (slopes.dtype == centre.dtype == torch.float32 and has_triton_products(centre.device)):
         return reference.project(features, rows, centre, slopes)
     cells, count, width = slopes.shape
     outputs = slopes.new_empty(cells, count, len(rows))
@@ -28,6 +30,7 @@ def project(features: Tensor, rows: Tensor, centre: Tensor, slopes: Tensor) -> T
             BLOCK_WIDTH=block_for(width, 32),
             BLOCK_OUTPUTS=_BLOCK_OUTPUTS,
             num_stages=2,
+            enable_fp_fusion=True,
         )
     return outputs
 

@@ -28,10 +28,15 @@ _ROWS_PER_SHARE, _NUMBERS_PER_SHARE, _MOST_SHARES = 1024, 2**18, 64
 _LOWEST_LOG_ODDS = -40.0
 
 
-def softmax_xent(design: Design, labels: Tensor, weights: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
+def softmax_xent(
+    design: Design, labels: Tensor, weights: Tensor, cells: Tensor, row_weights: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     if design.units is None:
-        return tuned.softmax_xent(design, labels, weights, cells)
-    return _launch(_GRADIENT, design, design.units, labels, weights, cells, weights.new_empty(0, 0))
+        return tuned.softmax_xent(design, labels, weights, cells, row_weights)
+    if row_weights is not None and row_weights.shape != labels.shape:
+        raise ValueError("the rows' weights must fit the labels")
+    per_row = weights.new_empty(0, 0) if row_weights is None else row_weights.contiguous()[None]
+    return _launch(_GRADIENT, design, design.units, labels, weights, cells, per_row)
 
 
 def margins(design: Design, labels: Tensor, weights: Tensor, cells: Tensor) -> Tensor:
@@ -129,9 +134,12 @@ def _work(
             if task == _MARGINS:
                 _store_leads(logits, labels, row, rows, classes, per_row, cell)
                 continue
-            loss += _to_probabilities(logits, labels, row, rows, classes)
+            row_weights = simd.address(per_row) + row * FLOAT if task == _GRADIENT and len(per_row) else 0
+            loss += _to_probabilities(logits, labels, row, rows, classes, row_weights)
             if task == _GRADIENT:
                 _subtract_truth(logits, labels, row, rows)
+                if row_weights:
+                    loss += _weigh(logits, per_row[0, row : row + rows], free, classes)
             else:
                 _to_doubt(first, free, load_up_to(simd.address(per_row) + (cell * len(labels) + row) * FLOAT, rows))
             for c in range(free):
@@ -166,15 +174,16 @@ def _largest(logits: int, classes: int) -> Any:
 
 
 @inner
-def _to_probabilities(logits: Array, labels: Array, start: int, rows: int, classes: int) -> float:
-    """In place. Returns the summed loss."""
+def _to_probabilities(logits: Array, labels: Array, start: int, rows: int, classes: int, row_weights: int) -> float:
+    """In place. Returns the summed loss; given the address of the rows' weights, all of it but what `_weigh` adds."""
     first = simd.address(logits)
     every_class, spare = range(first, first + classes * VECTOR, VECTOR), classes * LANES
     top, total = _largest(first, classes), splat(0.0)
     for row in range(rows):
         logits[numpy.uint64(spare + row)] = logits[numpy.uint64(labels[numpy.uint64(start + row)] * LANES + row)]
     store(first + spare * FLOAT, top - load(first + spare * FLOAT))
-    loss = simd.lane_sum(load_up_to(first + spare * FLOAT, rows))
+    shortfalls = load_up_to(first + spare * FLOAT, rows)
+    loss = simd.lane_sum(shortfalls * load_up_to(row_weights, rows) if row_weights else shortfalls)
     for logit in every_class:
         odds = simd.exp(simd.maximum(load(logit) - top, splat(_LOWEST_LOG_ODDS)))
         store(logit, odds)
@@ -184,7 +193,19 @@ def _to_probabilities(logits: Array, labels: Array, start: int, rows: int, class
     for logit in every_class:
         store(logit, load(logit) * reciprocal)
     # One logarithm for the tile: each total is at most `classes`, so the product fits a double up to 65,000.
-    return loss + math.log(_product_of(logits, spare, rows))
+    return loss if row_weights else loss + math.log(_product_of(logits, spare, rows))
+
+
+@numeric
+def _weigh(residuals: Array, row_weights: Array, free: int, classes: int) -> float:
+    """In place. Returns the weighted sum of the logarithms of the rows' totals, which follow the classes."""
+    first, lanes = simd.address(residuals), load_up_to(simd.address(row_weights), len(row_weights))
+    for place in range(first, first + free * VECTOR, VECTOR):
+        store(place, load(place) * lanes)
+    loss = 0.0
+    for row in range(len(row_weights)):
+        loss += row_weights[row] * math.log(residuals[classes * LANES + row])
+    return loss
 
 
 @numeric

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from lingprobe_kernels.design.reference import Design
-from lingprobe_kernels.launching import multiplies_fp32, on_device_of
+from lingprobe_kernels.devices import has_triton_products
+from lingprobe_kernels.launching import on_device_of
 from lingprobe_kernels.softmax_xent import tuned, two_pass
 from lingprobe_kernels.softmax_xent.one_pass import fits_one_pass, one_pass
 
@@ -42,4 +43,5 @@ def _has_kernel(design: Design, rows: int, weights: Tensor) -> bool:
     features = design.values
     if not features[0].is_contiguous() or features.shape[1:] != (rows, weights.shape[2] - 1):
         raise ValueError("each cell's features must be contiguous, and fit the labels and the weights")
-    return weights.dtype == torch.float32 and (features.dtype == torch.float16 or multiplies_fp32(features))
+    is_typical = features.dtype in (torch.float16, torch.float32) and weights.dtype == torch.float32
+    return is_typical and has_triton_products(features.device)

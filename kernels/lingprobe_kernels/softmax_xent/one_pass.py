@@ -72,8 +72,6 @@ def _one_pass(
 ) -> None:
     slot, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
     cell = tl.load(cells + slot)
-    if cell < 0:
-        return
     features += cell * cell_stride
     weights += slot * classes * (WIDTH + 1)
     d, c = tl.arange(0, BLOCK_WIDTH), tl.arange(0, BLOCK_CLASSES)
@@ -88,7 +86,7 @@ def _one_pass(
     SUM_LATER: tl.constexpr = BLOCK_CLASSES <= 32
     residual_sums = tl.zeros((BLOCK_ROWS if SUM_LATER else 1, BLOCK_CLASSES), tl.float32)
 
-    stop = tl.minimum((split + 1) * split_size, rows)
+    stop = tl.where(cell < 0, 0, tl.minimum((split + 1) * split_size, rows))
     for start in range(split * split_size, stop, BLOCK_ROWS):
         n = start + tl.arange(0, BLOCK_ROWS)
         x = load_rows(features, n, stop, d, WIDTH)  # [rows, width]
@@ -106,6 +104,8 @@ def _one_pass(
 
     out = slot * tl.num_programs(1) + split
     tl.store(losses + out, tl.sum(loss))
+    # The same numbers, but the compiler cannot tell, and so keeps no offsets in registers throughout the loop.
+    c += tl.minimum(stop, 0)
     gradients += out * classes * (WIDTH + 1)
     store_slopes(gradients, gradient, d, c, classes, WIDTH + 1, WIDTH)
     tl.store(gradients + c * (WIDTH + 1) + WIDTH, tl.sum(residual_sums, 0), c < classes)

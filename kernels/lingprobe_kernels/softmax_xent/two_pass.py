@@ -67,7 +67,7 @@ def _first_pass(
             "rows": rows,
             "classes": classes,
             "WIDTH": width,
-            "BLOCK_WIDTH": block_for(width, 64),
+            "BLOCK_WIDTH": block_for(width, 64 if half or classes <= block_classes else 32),
             "BLOCK_CLASSES": block_classes,
             "num_warps": 4,
             "num_stages": 2,
@@ -130,8 +130,8 @@ def _logits(
     features += cell * cell_stride
     weights += slot * classes * (WIDTH + 1)
     label = tl.load(labels + n, n < rows, -1).to(tl.int32)
-    top, best_other = tl.full((BLOCK_ROWS,), float("-inf"), tl.float32), tl.full((BLOCK_ROWS,), -3e38, tl.float32)
-    totals, true_logit = tl.zeros_like(top), tl.zeros_like(top)
+    true_logit = tl.full((BLOCK_ROWS,), -3e38, tl.float32)  # finite, so that the first difference is no NaN
+    best_other, totals = true_logit, tl.zeros_like(true_logit)
 
     for first_class in range(0, 1 if ONE_TILE else classes, BLOCK_CLASSES):
         c = first_class + tl.arange(0, BLOCK_CLASSES)
@@ -145,12 +145,13 @@ def _logits(
         tile += load_intercepts(weights, c, classes, WIDTH)
         inside, truth = (n < rows)[:, None] & (c < padded)[None, :], label[:, None] == c[None, :]
         tl.store(logits + (slot * rows + n)[:, None] * padded + c[None, :], tile, inside)
-        true_logit += tl.sum(tl.where(truth, tile, 0.0), 1)
+        earlier_top = tl.maximum(true_logit, best_other)
+        true_logit = tl.maximum(true_logit, tl.max(tl.where(truth, tile, float("-inf")), 1))
         best_other = tl.maximum(best_other, tl.max(tl.where(truth, float("-inf"), tile), 1))
-        new_top = tl.maximum(top, tl.max(tile, 1))
-        totals = totals * tl.exp(top - new_top) + tl.sum(tl.exp(tile - new_top[:, None]), 1)
-        top = new_top
+        top = tl.maximum(true_logit, best_other)
+        totals = totals * tl.exp(earlier_top - top) + tl.sum(tl.exp(tile - top[:, None]), 1)
 
+    top = tl.maximum(true_logit, best_other)
     tl.store(normalisers + slot * rows + n, top + tl.log(totals), n < rows)
     result = tl.where(wants_margins != 0, true_logit - best_other, top - true_logit + tl.log(totals))
     tl.store(per_row + slot * rows + n, result, n < rows)
