@@ -88,10 +88,6 @@ class Decoder:
             self._model.float()  # only the products gain from bf16
         self._forward = ForwardPass(self._model, self.is_customised)
 
-    def fingerprint(self) -> Tensor:
-        """A few of the model's embeddings, which tell it from other models."""
-        return self.embeddings.weight[:: max(self.vocabulary // 16, 1), :32][:16].detach().float().cpu().contiguous()
-
     def require_own_output(self, length: int) -> None:
         """For texts of up to this length. The trial is longer still, so that a window hides much of it."""
         if self._on_trial is not None and self._tried < min(length * 3 // 2, self.context):
