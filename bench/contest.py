@@ -51,7 +51,7 @@ def peers_for(problem: Problem) -> dict[str, Peer]:
 
 def fit_ours(problem: Problem, backend: str = "auto") -> tuple[Any, Tensor]:
     probe = (SoftmaxProbe if problem.classes else RidgeProbe)(problem.l2, backend)
-    return probe, probe.fit(problem.train, problem.targets, problem.groups).score(problem.test, problem.truth)
+    return probe, probe.fit(problem.train, problem.targets, groups=problem.groups).score(problem.test, problem.truth)
 
 
 def contest(case: str, problem: Problem, peers: dict[str, Peer], budget: float, backend: str = "auto") -> Iterator[Row]:

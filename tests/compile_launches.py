@@ -40,37 +40,49 @@ def meta(*shape, dtype=torch.float32):
 
 
 def launches():
+    from lingprobe_kernels.backends import _triton
     from lingprobe_kernels.design.reference import Design
-    from lingprobe_kernels.moments.kernel import moments
-    from lingprobe_kernels.ridge.kernel import ridge_solve
-    from lingprobe_kernels.softmax_xent.kernel import softmax_xent
+    from lingprobe_kernels.lbfgs.reference import LbfgsState
 
+    ops = _triton()
     for rows, cells in SIZES:
         indices = meta(rows, dtype=torch.long)
         for width, dtype in [(64, torch.float32), (80, torch.float16), (128, torch.bfloat16), (4096, torch.bfloat16)]:
             arguments = meta(rows, cells, width, dtype=dtype), indices, meta(cells, width), meta(rows, 2)
-            yield f"moments {width} {dtype} {cells}", moments, arguments
+            yield f"moments {width} {dtype} {cells}", ops.moments, arguments
+            yield f"variances {width} {cells}", ops.variances, arguments[:3]
+            design = Design(meta(cells, rows, width, dtype=torch.float16))
+            yield f"standardise {width} {cells}", ops.standardise, (*arguments[:3], arguments[2], design)
+            yield f"project {width} {cells}", ops.project, (*arguments[:3], meta(cells, 17, width))
         for width in (64, 80, 128):
             shapes = (cells, width, width), (cells, width, 2), (cells, 15)
-            yield f"ridge {width} {cells}", ridge_solve, [meta(*shape, dtype=torch.float64) for shape in shapes]
+            yield f"ridge {width} {cells}", ops.ridge_solve, [meta(*shape, dtype=torch.float64) for shape in shapes]
         for width, classes, dtype in SOFTMAX_SHAPES:
             design, weights = Design(meta(cells, rows, width, dtype=dtype)), meta(cells, classes, width + 1)
-            yield (
-                f"softmax {width}x{classes} {dtype} {cells}",
-                softmax_xent,
-                (design, indices, weights, indices[:cells]),
-            )
-    yield from steering_launches()
+            case, arguments = f"{width}x{classes} {dtype} {cells}", (design, indices, weights, indices[:cells])
+            yield f"softmax {case}", ops.softmax_xent, arguments
+            if classes == 60 and width in (128, 4096):
+                yield f"softmax, weighted {case}", ops.softmax_xent, (*arguments, meta(rows))
+            if dtype == torch.float32:
+                yield f"softmax, doubt {case}", ops.doubt_moments, (design, meta(cells, rows), *arguments[2:])
+            state = LbfgsState.starting_at(weights, indices[:cells], meta(cells), indices[:cells])
+            yield f"record {case}", ops.lbfgs_record, (state, state.value, weights)
+            yield f"propose {case}", ops.lbfgs_propose, (state, 1e-4, 100)
+    yield from steering_launches(ops)
 
 
-def steering_launches():
-    from lingprobe_kernels.cache_attention.kernel import cache_attention, cache_attention_backward
+def steering_launches(ops):
+    from lingprobe_kernels.add_norm.reference import Norm
     from lingprobe_kernels.cache_attention.reference import Scoring
-    from lingprobe_kernels.kv_step.kernel import kv_step
     from lingprobe_kernels.kv_step.reference import StepRule
-    from lingprobe_kernels.steering_loss.kernel import steering_loss
     from lingprobe_kernels.steering_loss.reference import Bags
 
+    for width, dtype, centred in [(1024, torch.float32, True), (5120, torch.bfloat16, False)]:
+        x, angles = meta(10, width, dtype=dtype), meta(10, 32, dtype=dtype)
+        norm, heads = Norm(x[0], x[0] if centred else None, 1e-5, centred, 0.0), x.view(10, -1, 64)
+        yield f"norm {width}", ops.add_norm, (x, x, norm)
+        yield f"norm, backward {width}", ops.add_norm_backward, (x, x, x, norm)
+        yield f"rotate {width}", ops.rotate, (heads, heads[:, :4], angles, angles, False)
     lengths = meta(10, dtype=torch.long)
     for width, group, scoring in [
         (64, 1, Scoring(0.125)),
@@ -80,17 +92,17 @@ def steering_launches():
     ]:
         query, new, extras = meta(10, 8 * group, width), meta(10, 8, width), group > 1
         cache, window = meta(24, 2, 10, 8, 55, width), meta(24, 2, 10, 8, 5, width)
-        yield f"attention {width}", cache_attention, (query, new, new, cache[0], lengths, scoring)
+        yield f"attention {width}", ops.cache_attention, (query, new, new, cache[0], lengths, scoring)
         yield (
             f"backward {width}",
-            cache_attention_backward,
+            ops.cache_attention_backward,
             (query, query, cache[0], lengths, scoring, window[0], extras),
         )
         rule = StepRule(meta(24, 2, 8), meta(10), 1.5, extras, extras, not extras)
-        yield f"step {width}", kv_step, (cache, window, lengths, meta(24, 10), rule)
+        yield f"step {width}", ops.kv_step, (cache, window, lengths, meta(24, 10), rule)
     for vocabulary in 50_257, 151_936:
         bags = Bags(meta(2, 149, dtype=torch.long), meta(10, 2, 149), meta(10, 2), True)
-        yield f"loss {vocabulary}", steering_loss, (meta(10, vocabulary), meta(10, vocabulary), bags, 0.01)
+        yield f"loss {vocabulary}", ops.steering_loss, (meta(10, vocabulary), meta(10, vocabulary), bags, 0.01)
 
 
 def wide_share(ptx):

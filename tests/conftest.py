@@ -96,6 +96,7 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def toy_spacy(tmp_path_factory):
+    pytest.importorskip("spacy")
     from toy_pipeline import save_toy_pipeline
 
     return save_toy_pipeline(tmp_path_factory.mktemp("toy-spacy"))

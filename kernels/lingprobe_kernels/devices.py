@@ -5,6 +5,7 @@ import shutil
 import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -40,7 +41,7 @@ def has_triton_products(device: torch.device) -> bool:
     """
     if device.type != "cuda":
         return True
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return card.major >= 8 and card.shared_memory_per_block_optin >= _SHARED_MEMORY_FOR_PRODUCTS
 
 

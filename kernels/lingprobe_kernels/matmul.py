@@ -66,8 +66,3 @@ def _ieee_products(settings: Any) -> Iterator[None]:
 
 _IEEE_ON_CUDA = shared_by_threads(lambda: _ieee_products(torch.backends.cuda.matmul))
 _IEEE_ON_HOST = shared_by_threads(lambda: _ieee_products(cast(Any, torch.backends.mkldnn).matmul))
-
-
-def row_sums(x: Tensor) -> Tensor:
-    """`x.sum(1)`, with the same rounding on any number of threads: torch would split a lone row among them."""
-    return torch.from_numpy(x.numpy().sum(1)) if len(x) == 1 and x.is_cpu else x.sum(1)

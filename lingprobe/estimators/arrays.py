@@ -2,6 +2,8 @@
 
 import sys
 import warnings
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy
@@ -11,7 +13,10 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from lingprobe.errors import InputError
+from lingprobe_kernels.cpu.openmp import shared_by_threads
 from lingprobe_kernels.devices import widest_float
+
+_without_warnings = shared_by_threads(partial(warnings.catch_warnings, action="ignore", category=UserWarning))
 
 
 def is_cupy(array: object) -> bool:
@@ -43,9 +48,8 @@ def to_tensor(values: Any, name: str) -> Tensor:
         return array
     if not is_shareable(array):
         array = array.astype(array.dtype.newbyteorder("=") if array.itemsize <= 8 else numpy.float64, order="C")
-    with warnings.catch_warnings():
-        # torch warns of read-only arrays, such as memory maps. We never write to the input.
-        warnings.simplefilter("ignore", UserWarning)
+    # torch warns of read-only arrays, such as memory maps. We never write to the input.
+    with nullcontext() if array.flags.writeable else _without_warnings():
         if array.dtype.name == "bfloat16":
             return torch.from_numpy(array.view(numpy.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)

@@ -18,7 +18,7 @@ from lingprobe.solvers.settings import Settings
 from lingprobe.solvers.whitening import whiten
 from lingprobe_kernels.devices import HOST
 from lingprobe_kernels.matmul import batched_product, full_precision
-from lingprobe_kernels.memory import allocate
+from lingprobe_kernels.memory import allocate, in_parts_that_fit
 
 RANK = 128
 _MOST_HELD_SENTENCES = 500
@@ -112,15 +112,17 @@ def fit_maps(
     features = Features(values, torch.cat([trees.rows.flatten() for trees in everything]))
     sizes = [trees.rows.numel() for trees in everything]
     size = features.group_size(len(features.rows) * features.width * features.dtype.itemsize)
-    buffer = allocate((size, len(features.rows), features.width), quickest_dtype(values.device), values.device)
-    parts = []
+
+    def fit_group(cells: slice) -> list[Maps]:
+        group = features.select(cells)
+        design = allocate((group.cells, len(group.rows), group.width), quickest_dtype(values.device), values.device)
+        whitening = whiten(group, design)
+        data = list(zip(design.split(sizes, dim=1), everything, strict=True))
+        fitted = (_descend(goal, data[: len(stacks)], data[len(stacks) :], settings) for goal in objectives)
+        return [Maps(maps.weights.to(whitening) @ whitening.mT, maps.converged) for maps in fitted]
+
     with full_precision(values.device):
-        for group in features.groups(size):
-            design = buffer[: group.cells]
-            whitening = whiten(group, design)
-            data = list(zip(design.split(sizes, dim=1), everything, strict=True))
-            fitted = (_descend(goal, data[: len(stacks)], data[len(stacks) :], settings) for goal in objectives)
-            parts.append([Maps(maps.weights.to(whitening) @ whitening.mT, maps.converged) for maps in fitted])
+        parts = list(in_parts_that_fit(features.cells, size, fit_group))
     return [Maps.join(column) for column in zip(*parts, strict=True)]
 
 

@@ -51,7 +51,7 @@ def test_heads_know_their_model_on_a_card(pair, made, default_device):
     )
 
 
-def test_a_head_trained_on_a_card_is_the_hosts(pair, made):
+def test_a_head_trained_on_a_card_is_the_hosts(pair, made, default_device):
     folder, expected, _ = made
     train_head(pair, folder / "texts.tsv", l2=0.1, device="cuda", backend="torch", out=folder / "again")
     found = AttributeHead.load(folder / "again")
