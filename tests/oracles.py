@@ -1,6 +1,7 @@
 """The objectives in plain float64, and their optima according to scikit-learn."""
 
 import numpy
+import pytest
 import torch
 from scipy.special import log_softmax
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -36,3 +37,17 @@ def ridge_optimum(X, y, l2):
     X = StandardScaler().fit_transform(host(X))
     fit = Ridge(alpha=len(X) * l2, solver="svd").fit(X, host(y))
     return ridge_objective(X, y, fit.coef_, fit.intercept_, l2)
+
+
+def assert_softmax_optimal(X, y, probe):
+    assert probe.converged_.all()
+    for cell, l2 in enumerate(probe.l2_.tolist()):
+        ours = softmax_objective(X[:, cell], y, probe.coef_[cell], probe.intercept_[cell], l2)
+        assert ours == pytest.approx(softmax_optimum(X[:, cell], y, l2), abs=1e-4)
+
+
+def assert_ridge_optimal(X, y, probe):
+    assert probe.converged_.all()
+    for cell, l2 in enumerate(probe.l2_.tolist()):
+        ours = ridge_objective(X[:, cell], y, probe.coef_[cell], probe.intercept_[cell], l2)
+        assert ours == pytest.approx(ridge_optimum(X[:, cell], y, l2), abs=1e-4)

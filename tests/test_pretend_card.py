@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a real card runs those tests itself")
 
 
 @pytest.mark.parametrize("card", ["h100", "a100", "t4"])
