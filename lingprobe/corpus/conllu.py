@@ -47,14 +47,15 @@ def read_conllu(path: str | Path) -> list[Sentence]:
         raise InputError(f"{path}:{error}") from None
     if not sentences:
         raise InputError(f"{path} holds no sentences")
-    if all(map(is_withheld, sentences)):
+    if all(not word.form.strip("_") for sentence in sentences for word in sentence.words):
         raise InputError(f"{path} has no text: every form is _. Merge in the words, as the treebank's README describes")
     return sentences
 
 
 def is_withheld(sentence: Sentence) -> bool:
-    """Treebanks of copyrighted text come with _ for every form."""
-    return all(word.form == "_" for word in sentence.words)
+    """Treebanks of copyrighted text come with _ for every form, or for every letter. One long row of them is a rule."""
+    forms = [word.form for word in sentence.words]
+    return set(forms) == {"_"} or (len(forms) > 1 and not "".join(forms).strip("_"))
 
 
 def _blocks(text: str) -> Iterator[tuple[list[_Line], int]]:

@@ -43,7 +43,8 @@ def read_labelled(path: str | Path) -> list[LabelledText]:
     lines = _without_empty_columns(list(_filled(_csv_records(path, content) if is_csv else _tab_records(content))))
     records = [record for record in lines if not record.is_comment]
     columns = _named_columns(records)
-    body = records[1:] if columns else records
+    # Files that were joined repeat their header, which would become a class.
+    body = [record for record in records if not columns or _headings(record) != _headings(records[0])]
     if not body:
         raise InputError(f"{path} holds no labelled texts")
     if len(records[0].cells) == 1:
@@ -133,6 +134,10 @@ def _heading(cell: str) -> str:
     return cell.strip(' "').lower()
 
 
+def _headings(record: _Record) -> list[str]:
+    return list(map(_heading, record.cells))
+
+
 def _tab_records(content: str) -> Iterator[_Record]:
     lines = enumerate(content.split("\n"), start=1)
     return (_Record(number, line.split("\t"), _is_comment(line, "\t")) for number, line in lines)
@@ -181,7 +186,7 @@ def _without_empty_columns(records: list[_Record]) -> list[_Record]:
 
 def _named_columns(records: list[_Record]) -> tuple[int, int] | None:
     """Where the label and the text are, if the first record is a header."""
-    names = list(map(_heading, records[0].cells)) if records else []
+    names = _headings(records[0]) if records else []
     label, text = (
         next((names.index(name) for name in headings if name in names), None)
         for headings in (_LABEL_HEADINGS, _TEXT_HEADINGS)
@@ -192,6 +197,7 @@ def _named_columns(records: list[_Record]) -> tuple[int, int] | None:
     if known is None or len(names) != 2:
         return None
     # One familiar word is a heading only if it is not also a value, as in a class named "review".
-    if any(record.cells[known : known + 1] == [records[0].cells[known]] for record in records[1:]):
+    rows = (record.cells for record in records[1:] if record.cells != records[0].cells)
+    if any(cells[known : known + 1] == [records[0].cells[known]] for cells in rows):
         return None
     return (known, 1 - known) if text is None else (1 - known, known)

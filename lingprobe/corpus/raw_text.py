@@ -19,6 +19,13 @@ _WRAPPED_SHARE = 0.2
 _SENTENCE_END = re.compile(r"[.!?]\W*$")
 _TAG = re.compile(r"[A-Z][A-Z0-9$_]*(?:-\S+)?")
 _SLASHED_TAG = re.compile(r"\S+[/_][A-Z][A-Z$]{1,5}")
+_LAYOUTS = {
+    "fastText's labelled lines": re.compile("__label__"),
+    "JSON": re.compile(r'\[?\{\s*"[^"]*"\s*:|"[^"]*"\s*:\s*["\d\[{-]|[\[\]{},\s]+$'),
+    "bracketed trees": re.compile(r"\(\s*[^\s()]*\s*\(|\([^\s()]+ [^\s()]+\)+(?:$| \()"),
+}
+# In prose a comma has a space after it, unless it is inside a number.
+_LABEL_COLUMNS = re.compile(r'^"?([\w-]+)"?[,;|](?![\s\d])'), re.compile(r'(?<!\d)[,;|]"?([\w-]+)"?$')
 _FEWEST_ROWS, _MOST_COLUMNS = 8, 20
 
 
@@ -30,13 +37,18 @@ def read_paragraphs(path: str | Path) -> list[list[str]]:
     if not paragraphs:
         raise InputError(f"{path} holds no text")
     rows = [line for lines in paragraphs for line in lines if not line.startswith("#")]
-    if rows and all("\t" in line.strip() for line in rows):
+    if has_tab_columns(rows):
         raise InputError(
             f"{path} holds tab-separated columns, not plain text; name it .conllu, or .tsv if it is label<TAB>text"
         )
     if layout := _annotation(rows, len(paragraphs)):
         raise InputError(f"{path} holds {layout}, not plain text; convert it to CoNLL-U, or to label<TAB>text as .tsv")
     return [[" ".join(lines)] for lines in paragraphs] if _is_wrapped(paragraphs) else paragraphs
+
+
+def has_tab_columns(rows: Sequence[str]) -> bool:
+    """A title, or a few broken rows, do not make a table prose."""
+    return _mostly(["\t" in row.strip() for row in rows])
 
 
 def annotate_paragraphs(paragraphs: Sequence[Sequence[str]], annotator: Annotator) -> list[Sentence]:
@@ -60,10 +72,26 @@ def _annotation(rows: list[str], blocks: int) -> str | None:
     cells = [row.split() for row in rows[:1000]]
     if any(own[0] == "-DOCSTART-" for own in cells) or _have_a_tag_column(cells, blocks):
         return "a word and its tags in columns on each line, as CoNLL-2003 does"
-    if cells and all(own[0].startswith("__label__") for own in cells):
-        return "fastText's labelled lines"
+    for layout, pattern in _LAYOUTS.items():
+        if _mostly([bool(pattern.match(row.strip())) for row in rows[:1000]]):
+            return layout
+    if _have_a_label_column(rows[:1000]):
+        return "a label beside each text"
     tagged = [bool(_SLASHED_TAG.fullmatch(cell)) for own in cells for cell in own]
     return "words joined to their tags" if len(tagged) >= _FEWEST_ROWS and sum(tagged) > 0.7 * len(tagged) else None
+
+
+def _mostly(answers: list[bool]) -> bool:
+    return sum(answers) > 0.9 * len(answers)
+
+
+def _have_a_label_column(rows: list[str]) -> bool:
+    """Whether the lines start, or end, with one of a few words, which a delimiter parts from the rest."""
+    for pattern in _LABEL_COLUMNS if len(rows) >= _FEWEST_ROWS else ():
+        found = [pattern.search(row.strip()) for row in rows]
+        if _mostly(list(map(bool, found))) and 1 < len({own[1] for own in found if own}) <= len(rows) / 4:
+            return True
+    return False
 
 
 def _have_a_tag_column(cells: list[list[str]], blocks: int) -> bool:

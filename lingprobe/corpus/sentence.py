@@ -1,10 +1,12 @@
 """Annotated text, whatever file it came from."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 ROOT = -1
+_PIECE = re.compile(r"\w+|\S")  # so that a tokenized text, with spaces around its punctuation, equals the original
 
 
 @dataclass(slots=True)
@@ -37,5 +39,5 @@ def whole_text(text: str, label: str | None = None) -> Sentence:
 def first_copies(texts: Iterable[str]) -> list[int]:
     """For each text, the index of the first that equals it. Case and spacing, which models may drop, do not count."""
     firsts: dict[str, int] = {}
-    plain = (" ".join(unicodedata.normalize("NFKC", text).casefold().split()) for text in texts)
+    plain = (" ".join(_PIECE.findall(unicodedata.normalize("NFKC", text).casefold())) for text in texts)
     return [firsts.setdefault(text, index) for index, text in enumerate(plain)]

@@ -13,7 +13,8 @@ _JSON_COMMENT = re.compile(r"(?m)^[ \t]*(?:#|//).*")
 
 def read_text(path: str | Path) -> str:
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        # Files that were joined have a byte-order mark at the start of each.
+        return Path(path).read_text(encoding="utf-8-sig").replace("\n\ufeff", "\n")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:

@@ -13,7 +13,7 @@ from torch import Tensor
 from lingprobe import defaults
 from lingprobe.corpus.annotator import Annotator
 from lingprobe.corpus.formats import is_labelled, is_raw_text, open_sentences
-from lingprobe.corpus.raw_text import annotate_paragraphs
+from lingprobe.corpus.raw_text import annotate_paragraphs, has_tab_columns
 from lingprobe.corpus.sentence import Sentence, whole_text
 from lingprobe.corpus.text_files import read_lines
 from lingprobe.errors import InputError
@@ -113,7 +113,8 @@ class Probes:
         if (text is None) == (data is None):
             raise InputError("give either text or a data file")
         whole = "label" in self.stored.grids
-        if data is not None and not (whole and is_raw_text(data)):
+        # A label must not be read as the start of its text, whatever the file's name.
+        if data is not None and not (whole and is_raw_text(data) and not has_tab_columns(read_lines(data))):
             if is_labelled(data) and not whole:
                 raise InputError(f"{data} holds labelled texts, but these probes take words: give .txt or CoNLL-U")
             return open_sentences(data, whole, partial(Annotator, spacy_model))()
