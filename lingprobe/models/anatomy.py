@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from lingprobe.errors import InputError
 from lingprobe.models.distinct_tokens import tokenwise_modules
+from lingprobe.models.outer_model import body_of
 from lingprobe_kernels.matmul import full_precision
 
 _TRIAL_LENGTH = 4
@@ -109,7 +110,7 @@ def find_anatomy(model: Any) -> Anatomy:
 
 
 def _unsupported(model: Any, reason: str) -> InputError:
-    return InputError(f"unsupported architecture {type(model).__name__}: {reason}")
+    return InputError(f"unsupported architecture {type(body_of(model)).__name__}: {reason}")
 
 
 def _stacks(model: nn.Module, count: int | None) -> list[list[nn.Module]]:

@@ -40,11 +40,22 @@ def wrapper_name(module: nn.Module) -> str | None:
     return None if is_the_usual else name
 
 
+def uncompiled(code: Any) -> Any:
+    """Compiled code computes the same, but need not run a hook that is added later."""
+    while _home(code).startswith("torch._dynamo.") and hasattr(code, "_torchdynamo_orig_callable"):
+        code = code._torchdynamo_orig_callable
+    return code
+
+
 def is_custom(module: nn.Module) -> bool:
     """Whether calling it runs anything but a library's own `forward`. Its children do not count."""
     if any(own_hooks(module, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in HOOKS):
         return True
     return wrapper_name(module) is not None or _is_foreign(type(module)) or _is_foreign(type(module).forward)
+
+
+def is_from_peft(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("peft.")
 
 
 def is_customised(model: nn.Module) -> bool:

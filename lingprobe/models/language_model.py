@@ -2,8 +2,8 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,14 +25,14 @@ from lingprobe.models.loading import (
 )
 from lingprobe.models.model_file import import_model_file, is_model_file, load_checkpoint
 from lingprobe.models.next_token_loss import NextTokenLoss, summed_cross_entropy
+from lingprobe.models.outer_model import EnteredFromOutside, body_of, shapes_its_body
+from lingprobe.models.seeding import OwnGenerator, borrowed_generator
 from lingprobe.models.slot_stack import SlotStack
 from lingprobe.models.spread import is_spread, require_left_as_it_is, untrained_twin
 from lingprobe.models.working_copy import working_copy
-from lingprobe_kernels.cpu.openmp import lock_for_forks
 from lingprobe_kernels.devices import HOST
 
 ModelSource = str | os.PathLike[str] | tuple[Any, Any]
-_drawing = lock_for_forks()  # all threads share torch's default generator
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class LanguageModel:
     network: Any
     tokenizer: Any
     anatomy: Anatomy
-    rebuild: Callable[[bool], tuple[Any, Anatomy]]  # the same architecture, newly initialised; if True, on the host
+    rebuild: Callable[[int, bool], tuple[Any, Anatomy]]  # the same architecture, from a seed; if True, on the host
     loss: NextTokenLoss | None = None
     trained: bool = True
 
@@ -49,8 +49,7 @@ class LanguageModel:
         """On the host, if a GPU has no room for a second model."""
 
         def built(on_host: bool) -> LanguageModel:
-            with _seeded(seed):
-                network, anatomy = self.rebuild(on_host)
+            network, anatomy = self.rebuild(seed, on_host)
             return LanguageModel(self.name, network, self.tokenizer, anatomy, self.rebuild, trained=False)
 
         with suppress(torch.OutOfMemoryError):
@@ -104,17 +103,19 @@ def open_model(
         return working_copy(original, None, None) if spread else working_copy(original, device, dtype)
 
     with placing_weights(place):
-        whole = prepared(model if with_loss else model.base_model, place, resolve_dtype(dtype, place, model.dtype))
-        network = whole.base_model
+        from_outside, precision = shapes_its_body(model), resolve_dtype(dtype, place, model.dtype)
+        whole = prepared(model if with_loss or from_outside else body_of(model), place, precision)
+        body = body_of(whole)
+        network = EnteredFromOutside(whole) if from_outside else body
         anatomy, dispatched = find_anatomy(network), model if spread else None
 
-    def rebuild(on_host: bool) -> tuple[Any, Anatomy]:
+    def rebuild(seed: int, on_host: bool) -> tuple[Any, Anatomy]:
         if spread:
-            new = untrained_twin(dispatched, on_host).base_model
+            new = untrained_twin(dispatched, seed, on_host).base_model
         else:
-            with HOST:  # where the seed decides the weights
-                new = type(network)(copy.deepcopy(network.config))
-        fresh = prepared(new, HOST if on_host else place, network.dtype)
+            with HOST, OwnGenerator(seed):  # where the seed decides the weights
+                new = type(body)(copy.deepcopy(body.config))
+        fresh = prepared(new, HOST if on_host else place, body.dtype)
         return fresh, find_anatomy(fresh)
 
     def losses(batch: Batch) -> Tensor:
@@ -136,11 +137,12 @@ def _open_slot_stack(
     def build(device: torch.device) -> SlotStack:
         return SlotStack(path, file, device, resolve_dtype(dtype, device) or torch.float32)
 
-    def rebuild(on_host: bool) -> tuple[SlotStack, Anatomy]:
-        fresh = build(HOST if on_host else place)
-        return fresh, fresh.find_anatomy()
+    def rebuild(seed: int, on_host: bool) -> tuple[SlotStack, Anatomy]:
+        with borrowed_generator(seed):
+            fresh = build(HOST if on_host else place)
+            return fresh, fresh.find_anatomy()
 
-    with _seeded(seed):
+    with borrowed_generator(seed):
         file = import_model_file(path)
         place = resolve_device(device or getattr(file, "device", None))
         with placing_weights(place):
@@ -152,11 +154,3 @@ def _open_slot_stack(
     anatomy, tokenizer = stack.find_anatomy(), ByteTokenizer(getattr(file, "ENCODING", "gpt2"))
     loss = stack.find_loss(anatomy) if with_loss else None
     return LanguageModel(name, stack, tokenizer, anatomy, rebuild, loss, trained=checkpoint is not None)
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """The caller's random numbers go on as if nothing had been drawn."""
-    with _drawing, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from lingprobe.errors import InputError
+from lingprobe.models.seeding import OwnGenerator
 from lingprobe_kernels.devices import HOST
 
 
@@ -35,11 +36,11 @@ def weights_at_hand(module: nn.Module) -> AbstractContextManager[object]:
     return align_module_device(module)
 
 
-def untrained_twin(model: Any, on_host: bool) -> Any:
+def untrained_twin(model: Any, seed: int, on_host: bool) -> Any:
     """Newly initialised on the host, and left there or spread in the same way, but for the disk."""
     from accelerate import dispatch_model
 
     places = {name: "cpu" if place == "disk" else place for name, place in model.hf_device_map.items()}
-    with HOST:
+    with HOST, OwnGenerator(seed):
         fresh = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
     return fresh if on_host else dispatch_model(fresh, places, skip_keys=model._skip_keys_device_placement)

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, update_wrapper
-from itertools import chain
 from typing import Any
 
 import torch
@@ -18,8 +17,10 @@ from lingprobe.models.customised import (
     HOOKS,
     is_custom,
     is_customised,
+    is_from_peft,
     is_placed,
     own_hooks,
+    uncompiled,
     wrapper_name,
 )
 from lingprobe.models.spread import placement_hook
@@ -59,7 +60,11 @@ def plain_copy(model: nn.Module, device: torch.device | None, dtype: torch.dtype
 
     With no `device`, each weight stays where it is.
     """
-    clone = copy.deepcopy(model, _shared_parts(model, device, dtype))
+    shared = _shared_parts(model, device, dtype)
+    try:
+        clone = copy.deepcopy(model, dict(shared))
+    except (TypeError, RuntimeError):
+        clone = copy.deepcopy(model, shared | _uncopyable(model, shared))
     for original, module in zip(model.modules(), clone.modules(), strict=True):
         for kind in FORWARD_HOOKS:
             hooks, kept = getattr(module, kind), own_hooks(module, kind).items()
@@ -70,7 +75,7 @@ def plain_copy(model: nn.Module, device: torch.device | None, dtype: torch.dtype
             del vars(module)["_hf_hook"]
             vars(module)["forward"] = vars(module).pop("_old_forward")
         if name := wrapper_name(module):
-            wrapper = vars(module)[name]
+            wrapper = uncompiled(vars(module)[name])
             vars(module)[name] = update_wrapper(
                 partial(_run_as, weakref.ref(original), module, wrapper), wrapper, (), ()
             )
@@ -79,7 +84,8 @@ def plain_copy(model: nn.Module, device: torch.device | None, dtype: torch.dtype
 
 def speed_up(clone: nn.Module, make_linear: LinearMaker, make_gelu: Callable[[], nn.Module]) -> nn.Module:
     """Change a `plain_copy` in place."""
-    keeps_modules = is_customised(clone)  # a user's code may look at any module's type or weight
+    # A user's code, or an adapter's, may look at any module's type or weight.
+    keeps_modules = is_customised(clone) or any(map(is_from_peft, clone.modules()))
     for parent in list(clone.modules()):
         for name, child in parent.named_children():
             faster = _faster(child, make_linear, make_gelu)
@@ -110,13 +116,26 @@ def _shared_parts(model: nn.Module, device: torch.device | None, dtype: torch.dt
         code = [placement_hook(module), vars(module).get(wrapper_name(module) or "")]
         code += [hook for kind in HOOKS for hook in getattr(module, kind).values()]
         parts |= {id(own): own for own in code if own is not None}
-        for tensor in chain(module.buffers(recurse=False), vars(module).values()):
-            if isinstance(tensor, Tensor):  # these keep their precision: rotary frequencies are wrong in 16 bits
-                parts[id(tensor)] = tensor.detach().to(device)
+        parts |= {id(own): own.detach().to(device) for own in vars(module).values() if isinstance(own, Tensor)}
+        for name, buffer in module.named_buffers(recurse=False):
+            # Position tables and masks meet the activations, in their dtype. Rotary frequencies are wrong in 16 bits.
+            is_table = buffer.is_floating_point() and buffer.ndim > 1 and "freq" not in name
+            parts[id(buffer)] = buffer.detach().to(device, dtype if is_table else None)
     for weight in model.parameters():
         converted = weight.detach().to(device, dtype if weight.is_floating_point() else None)
         parts[id(weight)] = nn.Parameter(converted, requires_grad=False)
     return parts
+
+
+def _uncopyable(model: nn.Module, shared: dict[int, object]) -> dict[int, object]:
+    """Attributes such as an open file, or a list in which a hook has kept activations with their gradients."""
+    found, known = {}, shared | {id(module): module for module in model.modules()}
+    for value in (value for module in model.modules() for value in vars(module).values()):
+        try:
+            copy.deepcopy(value, dict(known))
+        except (TypeError, RuntimeError):
+            found[id(value)] = value
+    return found
 
 
 def _run_hook(original: weakref.ref[nn.Module], hook: Any, module: nn.Module, /, *args: Any) -> Any:
