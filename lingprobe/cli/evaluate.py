@@ -10,6 +10,7 @@ from lingprobe.cli.generation import Generation, Joined, add_generation_options
 from lingprobe.errors import InputError
 from lingprobe.files import write_whole
 from lingprobe.launch import is_follower
+from lingprobe.printable import printable
 from lingprobe.steering.bags import read_bags
 from lingprobe.steering.samples import FORMAT_VERSION, Sample, load_samples
 
@@ -44,6 +45,7 @@ def run(generation_defaults: dict[str, Any], **options: Any) -> None:
         print(f"lingprobe: --samples generates nothing, so these have no effect: {', '.join(unused)}", file=sys.stderr)
     if is_follower():  # rank 0 does the scoring
         if samples is None:
+            job.prepare()
             _generate(job)
         return
 
@@ -52,11 +54,15 @@ def run(generation_defaults: dict[str, Any], **options: Any) -> None:
     classifier, label = _classifier(options)
     evaluator = Evaluator(options["judge"], classifier, **job.machine)
     lists = {name: options[name] for name in ("bag_of_words", "avoid", "held_out")}
-    evaluator.check(samples[0].model if samples else options["pretrained_model"], **lists, label=label)
+    evaluator.check(**lists, label=label)
+    if samples is None:
+        job.prepare()
+        evaluator.judge_for([job.stand_in()])  # one that cannot be loaded is refused before the work
     table = evaluator.evaluate(samples or _generate(job), **lists, label=label)
     if options["out"] is not None:
         write_whole(Path(options["out"]), table.assign(format_version=FORMAT_VERSION).to_csv().encode())
     print(table.round(3).astype(object).rename_axis(None).T.to_string())
+    print(f"The perplexity is under {printable(table.attrs['judge'])}.")
     if options["discrim"] is not None and classifier is None:
         print("To measure the head's attribute too, give --classifier and --label.")
 
@@ -76,7 +82,6 @@ def _classifier(options: dict[str, Any]) -> tuple[str | None, str | None]:
 def _generate(job: Generation) -> list[Sample]:
     from lingprobe.progress import hidden_progress, shown_progress
 
-    job.prepare()
     settings, progress = job.settings, shown_progress if job.verbosity else hidden_progress
     tokens = len(job.prompts) * settings.num_samples * settings.length
     with progress("Plain samples", tokens) as advance:

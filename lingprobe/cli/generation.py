@@ -124,6 +124,11 @@ class Generation:
     def steered(self, **callbacks: Any) -> list[Sample]:
         return self._steerer.generate(self.prompts, **self._attributes, **self._chosen, **callbacks)
 
+    def stand_in(self) -> Sample:
+        """A sample in the model's tokens, for which nothing is generated."""
+        text = "The lake was calm"
+        return Sample("", text, self._steerer.tokenizer.encode(text, add_special_tokens=False), steered=False)
+
     def used_settings(self) -> dict[str, Any]:
         """All that shaped the samples, with each default and each automatic choice as it turned out."""
         from lingprobe.report.provenance import spelled

@@ -97,36 +97,49 @@ def load_classifier(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
     return _load(name, dtype, lambda config: AutoModelForSequenceClassification)
 
 
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    with _loading(name):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
 def _load(
     name: str, dtype: torch.dtype | None, auto_class_for: Callable[[Any], Any], device_map: DeviceMap = None
 ) -> tuple[Any, Any]:
     from transformers import AutoConfig, AutoTokenizer
 
+    with _loading(name), HOST:  # or it would load onto torch's default device
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
+        if device_map is not None:  # it cannot be converted once it is spread
+            dtype = dtype or resolve_dtype(None, resolve_device(None), config.dtype)
+        model, loading = auto_class_for(config).from_pretrained(
+            name,
+            config=config,
+            dtype=dtype or "auto",
+            device_map=device_map,
+            trust_remote_code=False,
+            use_kernels=False,  # they would be fetched from the hub, even for a local folder
+            weights_only=True,
+            output_loading_info=True,
+        )
+    # transformers fills missing weights with random numbers. The pooler comes after the last layer.
+    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
+        raise InputError(f"the checkpoint {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+    return model, tokenizer
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
     try:
-        with _quiet_transformers(), HOST:  # or it would load onto torch's default device
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
-            if device_map is not None:  # it cannot be converted once it is spread
-                dtype = dtype or resolve_dtype(None, resolve_device(None), config.dtype)
-            model, loading = auto_class_for(config).from_pretrained(
-                name,
-                config=config,
-                dtype=dtype or "auto",
-                device_map=device_map,
-                trust_remote_code=False,
-                use_kernels=False,  # they would be fetched from the hub, even for a local folder
-                weights_only=True,
-                output_loading_info=True,
-            )
+        with _quiet_transformers():
+            yield
     except InputError:
         raise
     except Exception as error:  # hub, safetensors and pickle errors share no narrower base class
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot load the model {name!r}: {cause}") from error
-    # transformers fills missing weights with random numbers. The pooler comes after the last layer.
-    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
-        raise InputError(f"the checkpoint {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
-    return model, tokenizer
 
 
 @shared_by_threads

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from functools import cache, partial
 from pathlib import PurePath
 from statistics import fmean
+from typing import Any
 
 import pandas
 import torch
@@ -14,13 +15,17 @@ from lingprobe import defaults
 from lingprobe.errors import InputError
 from lingprobe.models.causal_model import CausalModel, open_causal_model
 from lingprobe.models.language_model import ModelSource
+from lingprobe.models.loading import load_tokenizer
+from lingprobe.models.tokenization import decode
 from lingprobe.steering.bags import BagSource, entry_pattern, merged, read_bags
 from lingprobe.steering.judges import Classifier, log_likelihoods
 from lingprobe.steering.samples import Sample
 
+_OWN_SHARE = 0.25  # of the samples: a few may have tokens that a copy added, or match by chance
+
 
 class Evaluator:
-    """`judge` gives the perplexity; by default it is a model other than the one that wrote the samples.
+    """`judge` gives the perplexity; by default it is of another family than the model that wrote the samples.
 
     `classifier` is a transformers sequence classifier. Each is a name, a folder, or a (model, tokenizer) pair.
     """
@@ -35,6 +40,7 @@ class Evaluator:
     ) -> None:
         opener = partial(open_causal_model, device=device, dtype=dtype, backend="torch")
         self._judge, self._default_judge = None if judge is None else opener(judge), cache(opener)
+        self._tokenizer_of = cache(load_tokenizer)
         self._classifier = None if classifier is None else Classifier(classifier, device, dtype)
 
     def evaluate(
@@ -46,11 +52,14 @@ class Evaluator:
         held_out: BagSource | None = None,
         label: str | int | None = None,
     ) -> pandas.DataFrame:
-        """A row for the plain samples and one for the steered. A rate is the share of samples with such a word."""
+        """A row for the plain samples and one for the steered. A rate is the share of samples with such a word.
+
+        `attrs["judge"]` names the model that gave the perplexity.
+        """
         if not samples:
             raise InputError("there are no samples to evaluate")
-        judge, patterns, wanted = self.check(samples[0].model, bag_of_words, avoid, held_out, label)
-        rows = {}
+        patterns, wanted = self.check(bag_of_words, avoid, held_out, label)
+        judge, rows = self.judge_for(samples), {}
         for name, steered in ("plain", False), ("steered", True):
             if group := [sample for sample in samples if sample.steered == steered]:
                 row = {rate: fmean(bool(found.search(s.text)) for s in group) for rate, found in patterns.items()}
@@ -59,17 +68,29 @@ class Evaluator:
                 scores = log_likelihoods(judge, group)
                 row["perplexity"] = math.exp(-fmean(scores)) if scores else math.nan
                 rows[name] = {"samples": len(group)} | row | _diversity(group)
-        return pandas.DataFrame.from_dict(rows, orient="index").rename_axis("condition")
+        table = pandas.DataFrame.from_dict(rows, orient="index").rename_axis("condition")
+        table.attrs["judge"] = judge.decoder.name
+        return table
+
+    def judge_for(self, samples: Sequence[Sample]) -> CausalModel:
+        """A model finds its own text likely, and so does a renamed or tuned copy. Their tokens give them away."""
+        if self._judge is not None:
+            return self._judge
+        first, second = defaults.JUDGES
+        if written := [sample for sample in samples if sample.token_ids and sample.text.strip()]:
+            is_related = fmean(_spells(self._tokenizer_of(first), sample) for sample in written) >= _OWN_SHARE
+        else:
+            is_related = PurePath(first).name.lower() in samples[0].model.lower()
+        return self._default_judge(second if is_related else first)
 
     def check(
         self,
-        model: str,
         bag_of_words: BagSource | None,
         avoid: BagSource | None,
         held_out: BagSource | None,
         label: str | int | None,
-    ) -> tuple[CausalModel, dict[str, re.Pattern[str]], int | None]:
-        """All that can fail before there are samples from `model`: the judge, the words to find, and the class."""
+    ) -> tuple[dict[str, re.Pattern[str]], int | None]:
+        """What can fail before there are samples: the words to find, and the class."""
         if label is not None and self._classifier is None:
             raise InputError("a label needs a classifier")
         wanted = self._classifier.class_index(label) if self._classifier else None
@@ -80,9 +101,12 @@ class Evaluator:
             raise InputError("every held-out word is in the bag")
         lists: dict[str, Collection[str]] = {"bag_word": bag, "avoided_word": avoided, "held_out_word": unseen}
         patterns = {f"{name}_rate": entry_pattern(entries) for name, entries in lists.items() if entries}
-        first, second = defaults.JUDGES
-        independent = second if PurePath(first).name.lower() in model.lower() else first
-        return self._judge or self._default_judge(independent), patterns, wanted
+        return patterns, wanted
+
+
+def _spells(tokenizer: Any, sample: Sample) -> bool:
+    known = range(len(tokenizer))
+    return decode(tokenizer, [token for token in sample.token_ids if token in known]).strip() == sample.text.strip()
 
 
 def _diversity(samples: Sequence[Sample]) -> dict[str, float]:

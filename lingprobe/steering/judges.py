@@ -1,5 +1,6 @@
 """Models that had no part in the steering, and score its text."""
 
+import copy
 import os
 from collections.abc import Sequence
 
@@ -37,7 +38,8 @@ class Classifier:
         self._device = device_for(source, device)
         if isinstance(source, str | os.PathLike):
             source = load_classifier(os.fspath(source), resolve_dtype(dtype, self._device))
-        model, self._tokenizer = source
+        model, self._tokenizer = source[0], copy.copy(source[1])
+        self._tokenizer.truncation_side = "left"  # or a long prompt would crowd out the text that is to be judged
         with placing_weights(self._device):
             self._model = working_copy(model, self._device, resolve_dtype(dtype, self._device, model.dtype))
         self._labels = {str(name).lower(): int(index) for index, name in model.config.id2label.items()}
@@ -56,7 +58,7 @@ class Classifier:
 
     @torch.no_grad()
     def predict(self, samples: Sequence[Sample]) -> list[int]:
-        """Each sample's class, from its prompt and text together, as far as the classifier's context reaches."""
+        """Each sample's class, from its prompt and text together, or from as much of their end as fits."""
         texts = [sample.text if sample.chat else sample.prompt + sample.text for sample in samples]
         step = _TEXTS_AT_ONCE if self._can_pad else 1
         options = {"truncation": True, "max_length": self._longest}
