@@ -14,9 +14,9 @@ ENCODERS = ("bert", "roberta", "distilbert")
 VOCABULARY, _HEAD_WIDTH = 50_257, 64
 
 
-def random_model(family: str, layers: int, width: int, device: torch.device) -> Any:
+def random_model(family: str, layers: int, width: int, device: torch.device, vocabulary: int = VOCABULARY) -> Any:
     heads = width // _HEAD_WIDTH
-    sizes = {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads, "vocab_size": VOCABULARY}
+    sizes = {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads, "vocab_size": vocabulary}
     sizes["hidden_dim" if family == "distilbert" else "intermediate_size"] = 4 * width
     if family in CAUSAL[2:]:
         sizes |= {"num_key_value_heads": heads // 2, "head_dim": _HEAD_WIDTH}
@@ -28,12 +28,12 @@ def random_model(family: str, layers: int, width: int, device: torch.device) -> 
 
 
 @cache
-def word_tokenizer() -> Any:
+def word_tokenizer(vocabulary: int = VOCABULARY) -> Any:
     """A token for each word of the built-in sample, and made-up ones to fill the vocabulary."""
     splitter = pre_tokenizers.Whitespace()
     words = (word for sentence in read_conllu(SAMPLE_CORPUS) for word, _ in splitter.pre_tokenize_str(sentence.text))
     tokens = [*dict.fromkeys(["<|endoftext|>", "<unknown>", *words]), *(f"w{n}" for n in range(VOCABULARY))]
-    tokenizer = Tokenizer(models.WordLevel({token: n for n, token in enumerate(tokens[:VOCABULARY])}, tokens[1]))
+    tokenizer = Tokenizer(models.WordLevel({token: n for n, token in enumerate(tokens[:vocabulary])}, tokens[1]))
     tokenizer.pre_tokenizer = splitter
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=tokens[0], unk_token=tokens[1])
 

@@ -17,7 +17,16 @@ from bench.rows import device_name, read_rows, versions
 from bench.timing import ROOT
 
 # The seconds after which each stage is stopped. What it had measured by then is kept.
-LIMITS = {"tests": 120, "kernels": 45, "blocks": 45, "steering": 80, "softmax": 100, "ridge": 55}
+LIMITS = {
+    "tests": 90,
+    "machine": 15,
+    "kernels": 40,
+    "blocks": 35,
+    "softmax": 95,
+    "ridge": 50,
+    "steering": 70,
+    "job": 50,
+}
 _DRY_RUN_LIMIT = 300
 _KERNEL_TESTS = [f"tests/test_{name}.py" for name in ("operations", "steering_operations", "solvers")]
 
@@ -45,7 +54,7 @@ def main(arguments: list[str] | None = None) -> int:
     for stage, own in read_rows(rows).groupby("suite", sort=False):
         if stage == "blocks":  # the file has them all
             own = own[(own["note"] != "") | (own["seconds"] == own.groupby("case")["seconds"].transform("min"))]
-        print(f"\n{stage}\n{(row_by_row if stage in ('blocks', 'steering') else side_by_side)(own)}")
+        print(f"\n{stage}\n{(side_by_side if stage in ('kernels', 'softmax', 'ridge') else row_by_row)(own)}")
     print(f"The rows and the log are in {folder}")
     return int(set(outcomes) != {"passed"})
 
@@ -68,7 +77,7 @@ def run_apart(command: Sequence[str], variables: Mapping[str, str], limit: float
 
 def _command(stage: str, rows: Path, dry_run: bool) -> list[str]:
     if stage != "tests":
-        return [sys.executable, "-m", "bench.gpu.stages", stage, str(rows), "cpu" if dry_run else "cuda"]
+        return [sys.executable, "-m", "bench.gpu.stages", stage, str(rows), *["toy"] * dry_run]
     if dry_run:  # the test suite runs the rest in the interpreter
         return [sys.executable, "-m", "pytest", "-q", _KERNEL_TESTS[0], "-k", "triton and indefinite"]
     # Nearly all of their time goes to compiling, which other cores can share.
