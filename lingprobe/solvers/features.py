@@ -14,6 +14,7 @@ from lingprobe_kernels.memory import free_bytes
 _CENTRE_ROWS = 15
 _SMALLEST_BUDGET = 2**25
 _CPU_BUDGET = 2**28
+GPU_SCRATCH = 3  # the most that a solver takes on a GPU, as a multiple of the activations that it is given
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,10 @@ class Features:
 
     def group_size(self, bytes_per_cell: int) -> int:
         """How many cells to fit together, given the working memory that each needs."""
-        ceiling = free_bytes(self.values.device) // 2 if self.values.is_cuda else _CPU_BUDGET
-        budget = min(max(self.values.nbytes, _SMALLEST_BUDGET), ceiling)
+        if self.values.is_cuda:  # each group costs as many launches as the whole grid would
+            budget = min(GPU_SCRATCH * max(self.values.nbytes, _SMALLEST_BUDGET), free_bytes(self.values.device) // 2)
+        else:
+            budget = min(max(self.values.nbytes, _SMALLEST_BUDGET), _CPU_BUDGET)
         groups = -(-self.cells // max(budget // bytes_per_cell, 1))
         return -(-self.cells // groups)
 

@@ -23,7 +23,7 @@ _COLD_REFRESHES, _WARM_REFRESHES = (1, 2, 4, 8), (2, 8)
 _LONGEST_QUICK_RUN = 112
 _ITERATIONS_BETWEEN_GPU_LOOKS = 8
 # Under graphs a finished cell costs next to nothing, so the looks are fewer, and a long run replays whole cycles.
-_FIRST_LOOK, _FIRST_CYCLE = 2 * _REFRESH_EVERY, 4 * _REFRESH_EVERY
+_FIRST_LOOK, _FIRST_CYCLE, _LONGEST_UNWATCHED = 2 * _REFRESH_EVERY, 4 * _REFRESH_EVERY, 16 * _REFRESH_EVERY
 
 
 @dataclass
@@ -104,4 +104,4 @@ def _run_as_graphs(problem: SoftmaxProblem, state: LbfgsState, schedule: _Schedu
             done += count
         if state.cells.amax() < 0:
             return
-        look = done + max(done // 2, _FIRST_LOOK)
+        look = done + min(done, _LONGEST_UNWATCHED)
