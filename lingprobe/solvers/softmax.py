@@ -106,8 +106,7 @@ class _Job:
             start, validation = validate_penalty(problem, held_out, l2, max_iter)
         else:
             start, validation = Solution.starting_at(problem.prior()), torch.full_like(l2, torch.nan)
-        problem = problem.resampled(data) if len(held_out.labels) else problem
-        found = minimize(problem, l2, start, TOLERANCE, max_iter)
+        found = minimize(problem.widened(data), l2, start, TOLERANCE, max_iter)
         weights = problem.weights(found.point).to(centre.dtype)
         slopes, offsets = weights[..., :-1] * scale[:, None], weights[..., -1]
         return ProbeGrid(centre, slopes, offsets, l2, found.iterations, found.converged, validation), found.value

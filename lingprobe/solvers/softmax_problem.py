@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lingprobe.solvers.basis import Basis
+from lingprobe.solvers.basis import Basis, Eigenvectors
 from lingprobe.solvers.curvature import LabelledRows, RowSample, sample_rows
 from lingprobe.solvers.per_cell import PerCell
 from lingprobe_kernels import Operations
@@ -38,8 +38,10 @@ class SoftmaxProblem(PerCell):
         """The same cells and basis, with other rows."""
         return replace(self, data=data)
 
-    def resampled(self, data: LabelledRows) -> "SoftmaxProblem":
-        """The same, with the curvature of those rows."""
+    def widened(self, data: LabelledRows) -> "SoftmaxProblem":
+        """On more rows. Eigenvectors fit the rows that they came from too well, so the curvature is sampled anew."""
+        if len(data.labels) == len(self.data.labels) or not isinstance(self.basis, Eigenvectors):
+            return self.on(data)
         return replace(self, data=data, sample=sample_rows(self.operations, data, self.basis)[1])
 
     def sharpened(self) -> "SoftmaxProblem":
