@@ -13,8 +13,9 @@ from transformers import AutoConfig, AutoModel, LlamaForCausalLM
 from lingprobe import Steerer
 from lingprobe.corpus.annotator import Annotator
 from lingprobe.models import shards
+from lingprobe.models.batches import Batch
 from lingprobe.models.capture import capture
-from lingprobe.models.encoding import encode
+from lingprobe.models.encoding import Window, encode
 from lingprobe.models.identity import span_states
 from lingprobe.models.language_model import open_model
 from lingprobe.models.seeding import OwnGenerator, borrowed_generator
@@ -68,6 +69,10 @@ def test_code_around_the_body_acts(change, with_loss):
     assert_close(found, first_layer(model, **inputs), atol=1e-4, rtol=1e-4)
     assert not torch.allclose(found, before, atol=0.1)
     assert opened.with_random_weights(1).anatomy.heads == opened.anatomy.heads
+    if with_loss:
+        loss = torch.nn.functional.cross_entropy(model(**inputs).logits[0, :-1], inputs["input_ids"][0, 1:])
+        batch = Batch.of([Window(TOKENS, [0], EACH[:1])], opened.network.device)
+        assert opened.loss.sums(batch).item() == pytest.approx(4 * loss.item(), rel=1e-4)
 
 
 def test_an_encoder_gets_its_mask_through_a_wrapper_that_takes_none():

@@ -119,7 +119,8 @@ def open_model(
         return fresh, find_anatomy(fresh)
 
     def losses(batch: Batch) -> Tensor:
-        output = whole(input_ids=batch.token_ids, attention_mask=batch.mask, use_cache=False)
+        with_head = network.with_head if from_outside else whole
+        output = with_head(input_ids=batch.token_ids, attention_mask=batch.mask, use_cache=False)
         return summed_cross_entropy(output.logits, batch)
 
     loss = NextTokenLoss(losses, whole) if with_loss and anatomy.causal else None

@@ -42,23 +42,24 @@ class EnteredFromOutside(nn.Module):
         return whole if name == "whole" else getattr(body_of(whole), name)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, **options: Any) -> Any:
-        """`options` go straight to the body, since a user's `forward` need not know them."""
-        body, given, outputs = body_of(self.whole), {"input_ids": input_ids}, []
-        (given if self._takes_mask else options)["attention_mask"] = attention_mask
+        body, outputs = body_of(self.whole), []
 
         def keep(module: nn.Module, args: Any, output: Any) -> None:
             outputs.append(output)
             raise _HaveOutput
 
-        with (
-            body.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | options), with_kwargs=True),
-            body.register_forward_hook(keep),
-            suppress(_HaveOutput),
-        ):
-            self.whole(**given)
+        with body.register_forward_hook(keep), suppress(_HaveOutput):
+            self.with_head(input_ids, attention_mask, **options)
         if not outputs:
             raise RuntimeError(f"its forward never calls its {type(body).__name__}")
         return outputs[0]
+
+    def with_head(self, input_ids: Tensor, attention_mask: Tensor, **options: Any) -> Any:
+        """`options` go straight to the body, since a user's `forward` need not know them."""
+        body, given = body_of(self.whole), {"input_ids": input_ids}
+        (given if self._takes_mask else options)["attention_mask"] = attention_mask
+        with body.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | options), with_kwargs=True):
+            return self.whole(**given)
 
 
 def _takes(model: Any, *names: str) -> bool:
