@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from lingprobe.errors import InputError
+from lingprobe.solvers.features import GPU_SCRATCH
 from lingprobe.team import Team
 from lingprobe_kernels.devices import HOST
 from lingprobe_kernels.memory import free_bytes
@@ -147,10 +148,10 @@ class Budget:
         return min(on_host // _COPIES_IN_TRANSIT, self.spare(needs, place) // 4, _LARGEST_DOWNLOAD)
 
     def sites_at_once(self, needs: Needs, place: torch.device | None) -> int:
-        """The solvers may take as much again as they are given."""
+        """On a GPU, the solvers may take several times what they are given."""
         if self.device == HOST:
             return needs.together
-        return max((self.spare(needs, place) - needs.overhead.fitting) // (2 * needs.site), 1)
+        return max((self.spare(needs, place) - needs.overhead.fitting) // ((1 + GPU_SCRATCH) * needs.site), 1)
 
     def trim_heap(self) -> None:
         """glibc keeps freed memory in scattered pieces, which add up to hundreds of MB. Returning it costs time."""
