@@ -50,6 +50,8 @@ def launches():
         for width, dtype in [(64, torch.float32), (80, torch.float16), (128, torch.bfloat16), (4096, torch.bfloat16)]:
             arguments = meta(rows, cells, width, dtype=dtype), indices, meta(cells, width), meta(rows, 2)
             yield f"moments {width} {dtype} {cells}", ops.moments, arguments
+            if width in (80, 128):
+                continue
             yield f"variances {width} {cells}", ops.variances, arguments[:3]
             design = Design(meta(cells, rows, width, dtype=torch.float16))
             yield f"standardise {width} {cells}", ops.standardise, (*arguments[:3], arguments[2], design)

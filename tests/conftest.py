@@ -23,6 +23,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes on a CPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in () if config.getoption("--slow") else items:
+        interpreted = "triton" in item.name and not GPU and item.get_closest_marker("slow_in_interpreter")
+        if interpreted or item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.skip(reason="needs --slow"))
+    items.sort(key=lambda item: item.path.name != "test_pretend_card.py")  # the longest first, for parallel runs
+
+
 @pytest.fixture(scope="session", params=["reference", "torch", "numba", "triton"])
 def backend(request):
     if request.param in ("numba", "triton") and not find_spec(request.param):
@@ -33,6 +45,13 @@ def backend(request):
 @pytest.fixture(scope="session")
 def device(backend):
     return torch.device("cuda" if GPU and backend != "numba" else "cpu")
+
+
+@pytest.fixture
+def quick_interpreter(request, monkeypatch):
+    """It takes a tenth of a second over each L-BFGS update. test_operations.py and tests/gpu run those kernels."""
+    if "triton" in request.node.name and find_spec("triton") and not GPU:
+        monkeypatch.setattr("lingprobe_kernels.lbfgs.kernel._MOST_PARAMETERS", 0)
 
 
 @pytest.fixture(scope="session")

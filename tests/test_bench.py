@@ -56,11 +56,12 @@ def test_the_pages_show_the_committed_rows(page):
 
 def test_the_gpu_command_runs_dry(tmp_path, capsys):
     pytest.importorskip("triton")
-    assert gpu.main(["--dry-run", "--out", str(tmp_path)]) == 0, (tmp_path / "log.txt").read_text()
+    # tests/gpu runs every stage.
+    assert gpu.main(["ridge", "--dry-run", "--out", str(tmp_path)]) == 0, (tmp_path / "log.txt").read_text()
     rows = pandas.read_csv(tmp_path / "rows.csv")
-    assert set(rows["suite"]) == set(gpu.LIMITS) - {"tests"}
-    assert rows[rows["suite"].isin(["kernels", "blocks"])]["error"].lt(2e-3).all()
-    assert "the same tokens" in capsys.readouterr().out
+    assert set(rows["suite"]) == {"ridge"}
+    assert rows["error"].dropna().lt(2e-3).all()
+    assert "| 60 × 2 × 8, ridge |" in capsys.readouterr().out
     assert sum(gpu.LIMITS.values()) + 30 < 8 * 60
 
 

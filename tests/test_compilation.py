@@ -24,8 +24,10 @@ def test_launches_compile_within_budget(capability):
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     kernels = [json.loads(line) for line in output.splitlines()]
     probing = {"_moments", "_ridge_solve", "_one_pass", "_logits", "_gradient"}
+    probing |= {"_sums", "_standardise", "_project"}
+    latency_bound = {"_record", "_propose", "_add_norm", "_add_norm_gradient", "_rotate"}
     steering = {"_attention", "_query_gradient", "_cache_gradient", "_kv_step", "_steering_loss"}
-    assert {kernel["kernel"] for kernel in kernels} >= probing | steering
+    assert {kernel["kernel"] for kernel in kernels} >= probing | latency_bound | steering
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY, kernel
         assert kernel["spilled"] == 0, kernel
@@ -34,6 +36,9 @@ def test_launches_compile_within_budget(capability):
             assert kernel["tensor_cores"] in (["wgmma"] if needs_wgmma else ["wgmma", "mma"]), kernel
         if kernel["kernel"] in probing:
             assert kernel["programs"] >= MULTIPROCESSORS, kernel
-        # One reads a single number for each entry; in the other, the rows of an odd vocabulary are not aligned.
-        if kernel["kernel"] != "_cache_gradient" and kernel["case"] != "loss 50257":
+        # These read a single number for each entry, or rows that are not aligned, as are those of an odd vocabulary.
+        if (
+            kernel["kernel"] not in ("_cache_gradient", "_record", "_propose", "_rotate")
+            and kernel["case"] != "loss 50257"
+        ):
             assert kernel["wide_share"] >= WIDE_SHARE, kernel

@@ -119,7 +119,7 @@ def test_the_sweep_applies_the_intact_probes_to_the_ablated_model(treebank, monk
     model, tokenizer = tiny_model("llama", max_position_embeddings=256), tiny_tokenizer()
     report = probe((model, tokenizer), *treebank, "pos", heads=False, ablate="all")
     tags = [word.upos for sentence in read_conllu(treebank[1]) for word in sentence.words]
-    monkeypatch.setattr("lingprobe.probing.probes._SIGNATURE_TOLERANCE", torch.inf)
+    monkeypatch.setattr("lingprobe.models.signature.Signature.matches", lambda *_, **__: True)
     apply = partial(report.probes.apply, data=treebank[1], layer=2)
     intact = (apply(model=(model, tokenizer)).pos == tags).mean()
     for head in ((1, 4), (2, 1)):

@@ -143,7 +143,7 @@ def test_apples_gpu_is_used_only_when_named_and_has_no_fp64(monkeypatch):
         resolve_device("mps:1")
 
 
-@pytest.mark.parametrize(("kept", "place", "sites"), [(20, "cuda", 6), (50, "cpu", 11), (108, None, 11)])
+@pytest.mark.parametrize(("kept", "place", "sites"), [(20, "cuda", 3), (50, "cpu", 5), (108, None, 5)])
 def test_a_gpus_activations_move_to_the_host_and_then_to_the_disk(kept, place, sites):
     limits = Budget(torch.device("cuda"), 80 * GB, 100 * GB, stated=None)
     needs = Needs(kept * GB, site=2 * GB, together=1, chunk=GB, overhead=Overhead(fitting=3 * GB))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from test_solvers import assert_ridge_optimal, assert_softmax_optimal
+from oracles import assert_ridge_optimal, assert_softmax_optimal
 from tiny_models import sample_sentences
 
 from bench import original_script
@@ -32,7 +32,7 @@ def gpt2(hub):
     return activations.layers[:, 8:], heads, labels, torch.tensor([source.word.depth for source in text.sources])
 
 
-def test_real_activations_reach_the_optimum(gpt2, backend, device):
+def test_real_activations_reach_the_optimum(gpt2, backend, device, quick_interpreter):
     layer, heads, labels, depths = gpt2
     if backend == "triton" and device.type == "cpu":  # the interpreter takes milliseconds per tile
         layer, heads, labels, depths = layer[:256, :, :192], heads[:256, :2], labels[:256], depths[:256]
@@ -45,7 +45,7 @@ def test_real_activations_reach_the_optimum(gpt2, backend, device):
 def test_the_tensor_cores_rounding_still_converges(gpt2, monkeypatch):
     """The Triton kernels' arithmetic, emulated in torch on more rows than the interpreter can take."""
 
-    def rounded_xent(design, labels, weights, cells):
+    def rounded_xent(design, labels, weights, cells, row_weights):
         x, slopes = design.values[cells].half().float(), weights[..., :-1]
         high = slopes.half().float()
         logits = x @ (high + (slopes - high).half().float()).mT + weights[:, None, :, -1]
@@ -60,15 +60,17 @@ def test_the_tensor_cores_rounding_still_converges(gpt2, monkeypatch):
     assert_softmax_optimal(heads, labels, SoftmaxProbe(1e-5, "torch").fit(heads, labels))
 
 
-def test_gpt2_on_ewt_reproduces_the_independent_scores(hub, shared):
+@pytest.mark.parametrize("deepest", [1, pytest.param(12, marks=pytest.mark.slow)])
+def test_gpt2_on_ewt_reproduces_the_independent_scores(hub, shared, deepest):
     expected = json.loads((shared / "expected/gpt2-ewt.json").read_text())
     data, test = (shared / f"data/ud/en_ewt-ud-{part}.conllu" for part in ("dev", "test"))
-    layers = [cell["layer"] for cell in expected["cells"]]
+    cells = [cell for cell in expected["cells"] if cell["layer"] <= deepest]
+    layers = [cell["layer"] for cell in cells]
     table = probe(hub(GPT2), data, test, ["pos", "depth"], layers=layers, l2=expected["l2"]).table
     assert (set(table.train_rows), set(table.test_rows)) == ({expected["train_words"]}, {expected["test_words"]})
     assert table.converged.all()
     values = table.fillna({"head": 0}).query("condition == 'probe'").set_index(["metric", "layer", "head"]).value
-    for cell in expected["cells"]:
+    for cell in cells:
         for task, metric in (("pos", "accuracy"), ("depth", "r2")):
             assert values[metric, cell["layer"], cell["head"] or 0] == pytest.approx(cell[task], abs=0.003)
 

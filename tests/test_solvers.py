@@ -1,7 +1,6 @@
 """Every back end reaches the optimum that float64 scikit-learn finds."""
 
 from functools import partial
-from importlib.util import find_spec
 
 import numpy
 import pytest
@@ -22,6 +21,7 @@ from lingprobe.solvers.ridge import fit_ridge
 from lingprobe.solvers.settings import Settings
 from lingprobe.solvers.softmax import fit_softmax
 
+pytestmark = pytest.mark.usefixtures("quick_interpreter")
 CASES = "plain", "constant", "duplicate", "far mean", "wide", "separable", "seen once", "binary", "outliers", "99 to 1"
 
 
@@ -47,14 +47,7 @@ def make_case(name, seed=0):
     return X, labels, target
 
 
-@pytest.fixture(autouse=True)
-def quicker_interpreter(request, monkeypatch):
-    """It takes a tenth of a second over each L-BFGS update. test_operations.py and tests/gpu run those kernels."""
-    if "triton" in request.node.name and find_spec("triton") and not torch.cuda.is_available():
-        monkeypatch.setattr("lingprobe_kernels.lbfgs.kernel._MOST_PARAMETERS", 0)
-
-
-@pytest.mark.parametrize("l2", [1e-2, 1e-5])
+@pytest.mark.parametrize("l2", [1e-2, pytest.param(1e-5, marks=pytest.mark.slow_in_interpreter)])
 @pytest.mark.parametrize("case", CASES)
 def test_hard_cases(backend, device, case, l2):
     X, labels, target = make_case(case)

@@ -33,14 +33,27 @@ def check(steerer, trace, bags, head):
     assert_close(torch.tensor(losses).median(0).values, torch.tensor(trace["loss"]), rtol=0, atol=1e-2)
 
 
-@pytest.mark.parametrize("trace", TRACES, ids=lambda trace: trace["name"])
-@pytest.mark.parametrize("path", ["reference", "auto"], scope="module")
+@pytest.mark.parametrize(
+    ("path", "trace"),
+    [
+        pytest.param(
+            path,
+            trace,
+            id=f"{path}-{trace['name']}",
+            marks=[pytest.mark.slow] * (path == "reference" and trace["name"] == "head"),
+        )
+        for path in ("reference", "auto")
+        for trace in TRACES
+    ],
+)
 def test_traces(hub, path, trace):
     check(steerer(hub(trace["model"]), path), trace, trace.get("bags"), SINE if "head" in trace else None)
 
 
 # The reference takes minutes over the two longer traces.
-@pytest.mark.parametrize(("path", "number"), [("auto", 0), ("auto", 1), ("auto", 2), ("reference", 2)])
+@pytest.mark.parametrize(
+    ("path", "number"), [("auto", 0), pytest.param("auto", 1, marks=pytest.mark.slow), ("auto", 2), ("reference", 2)]
+)
 def test_published_traces(hub, shared, path, number):
     trace = json.loads((shared / "expected/pplm-traces-published.json").read_text())[number]
     bags = [shared / name for name in trace["bags"]] if "bags" in trace else None

@@ -56,7 +56,7 @@ class Decoder:
         self.is_customised = is_customised(model)
         self.operations, self.device, self.dtype = operations, indexed(device), dtype or model.dtype
         self.name: str = model.name_or_path or type(model).__name__
-        self._tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        self._tied = getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
         self.context: int = model.config.max_position_embeddings
         self._take(model, dtype)
         can_fuse = operations.name == "triton" and self.dtype != torch.float64 and not self.is_customised

@@ -10,6 +10,7 @@ from lingprobe_kernels.matmul import batched_product, one_thread
 
 # In a wider cell, finding every eigenvector costs more than the iterations that the weaker ones save.
 _MOST_EIGENVECTORS = 256
+_LEAST_VARIANCE = 1e-8
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ def basis_for(deviations: Tensor) -> Basis:
 
 def _eigenvectors(deviations: Tensor) -> Tensor:
     covariance = batched_product(deviations.mT.contiguous(), deviations)
+    # This moves no eigenvector. Without it, rows that hardly differ leave numbers so small that LAPACK fails.
+    covariance.diagonal(dim1=1, dim2=2).add_(_LEAST_VARIANCE)
     with one_thread():
         return torch.linalg.eigh(covariance).eigenvectors
 
