@@ -28,7 +28,7 @@ from lingprobe.report.folder import require_report_folder
 from lingprobe.report.report import Report
 from lingprobe.solvers.settings import Settings
 from lingprobe.team import team_for
-from lingprobe_kernels.devices import fitting_device
+from lingprobe_kernels import fitting_device
 
 
 def probe(

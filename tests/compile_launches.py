@@ -40,11 +40,11 @@ def meta(*shape, dtype=torch.float32):
 
 
 def launches():
-    from lingprobe_kernels.backends import _triton
+    from lingprobe_kernels.backends import _assembled
     from lingprobe_kernels.design.reference import Design
     from lingprobe_kernels.lbfgs.reference import LbfgsState
 
-    ops = _triton()
+    ops = _assembled("triton")
     for rows, cells in SIZES:
         indices = meta(rows, dtype=torch.long)
         for width, dtype in [(64, torch.float32), (80, torch.float16), (128, torch.bfloat16), (4096, torch.bfloat16)]:
@@ -74,10 +74,9 @@ def launches():
 
 
 def steering_launches(ops):
-    from lingprobe_kernels.add_norm.reference import Norm
+    from lingprobe_kernels.blocks.reference import Norm
     from lingprobe_kernels.cache_attention.reference import Scoring
-    from lingprobe_kernels.kv_step.reference import StepRule
-    from lingprobe_kernels.steering_loss.reference import Bags
+    from lingprobe_kernels.steering.reference import Bags, StepRule
 
     for width, dtype, centred in [(1024, torch.float32, True), (5120, torch.bfloat16, False)]:
         x, angles = meta(10, width, dtype=dtype), meta(10, 32, dtype=dtype)

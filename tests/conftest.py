@@ -51,7 +51,7 @@ def device(backend):
 def quick_interpreter(request, monkeypatch):
     """It takes a tenth of a second over each L-BFGS update. test_operations.py and tests/gpu run those kernels."""
     if "triton" in request.node.name and find_spec("triton") and not GPU:
-        monkeypatch.setattr("lingprobe_kernels.lbfgs.kernel._MOST_PARAMETERS", 0)
+        monkeypatch.setattr("lingprobe_kernels.lbfgs.triton_impl._MAX_PARAMETERS", 0)
 
 
 @pytest.fixture(scope="session")

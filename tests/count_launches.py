@@ -29,14 +29,17 @@ def fill(outputs, name, arguments):
     if name in BY_CELL:  # finished cells are skipped, as the kernels skip them
         wanted = arguments[3] >= 0
         arguments = *arguments[:2], arguments[2][wanted], arguments[3][wanted], *arguments[4:]
-    for output, found in zip(outputs, tree_leaves(getattr(backends._TORCH, name)(*arguments)), strict=True):
+    for output, found in zip(
+        outputs, tree_leaves(getattr(backends._assembled("torch"), name)(*arguments)), strict=True
+    ):
         if output is not None:
             output[wanted] = found
 
 
 @contextmanager
 def torch_standing_in(gpu):
-    kernels = backends._triton()
+    assembled = backends._assembled
+    kernels = assembled("triton")
 
     def operation(name, *arguments):
         with patch.object(gpu, "run_kernels", False):
@@ -45,7 +48,7 @@ def torch_standing_in(gpu):
         return result
 
     standing_in = replace(kernels, **{name: partial(operation, name) for name in BY_CELL + OTHERS})
-    with patch.object(backends, "_triton", lambda: standing_in):
+    with patch.object(backends, "_assembled", lambda name: standing_in if name == "triton" else assembled(name)):
         yield
 
 

@@ -54,8 +54,8 @@ def test_the_tensor_cores_rounding_still_converges(gpt2, monkeypatch):
         gradient = torch.cat([(residuals * 1024).half().float().mT @ x / 1024, residuals.sum(1)[..., None]], dim=2)
         return -(logits.log_softmax(2) * truth).sum(2).double().mean(1), gradient / len(labels)
 
-    emulated = replace(backends._TORCH, softmax_xent=rounded_xent)
-    monkeypatch.setattr(backends, "_TORCH", emulated)
+    emulated = replace(backends._assembled("torch"), softmax_xent=rounded_xent)
+    monkeypatch.setattr(backends, "_assembled", lambda name: emulated)
     _, heads, labels, _ = gpt2
     assert_softmax_optimal(heads, labels, SoftmaxProbe(1e-5, "torch").fit(heads, labels))
 

@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from lingprobe_kernels import operations
-from lingprobe_kernels.add_norm.reference import Norm
+from lingprobe_kernels.blocks.reference import Norm
 from lingprobe_kernels.cache_attention.reference import Scoring, window_positions
-from lingprobe_kernels.kv_step.reference import StepRule
-from lingprobe_kernels.steering_loss.reference import Bags
+from lingprobe_kernels.steering.reference import Bags, StepRule
 
 REFERENCE = operations("reference", torch.device("cpu"))
 pytestmark = pytest.mark.usefixtures("guarded_buffers")

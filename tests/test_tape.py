@@ -5,7 +5,7 @@ from tiny_steering import HEAD, OTHER_WORDS, PROMPT, WORDS, tiny_steerer
 
 from lingprobe import Steerer
 from lingprobe.steering import replay
-from lingprobe_kernels.cpu.tape import Tape
+from lingprobe_kernels.cpu.op_graph import OpGraph
 
 WAYS = {
     "published": {"bag_of_words": [WORDS], "stepsize": 0.05, "window_length": 3, "window": "recent", "grad_length": 6},
@@ -21,7 +21,7 @@ WAYS = {
 
 
 def recorded(step, most_bytes=2**20):
-    tape = Tape(most_bytes)
+    tape = OpGraph(most_bytes)
     with tape.recording():
         step()
     return tape
@@ -61,8 +61,8 @@ def test_a_step_that_cannot_be_repeated_or_kept_is_not(step):
     ],
 )
 def test_replayed_steering_is_bit_for_bit_the_same(family, way, backend, monkeypatch):
-    plays, play = [], Tape.play
-    monkeypatch.setattr(Tape, "play", lambda tape: plays.append(play(tape)))
+    plays, play = [], OpGraph.play
+    monkeypatch.setattr(OpGraph, "play", lambda tape: plays.append(play(tape)))
 
     def generate():
         options = {"length": 10, "num_samples": 2, "stop_at_eos": False} | WAYS[way]

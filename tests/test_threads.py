@@ -15,13 +15,13 @@ from tiny_models import tiny_model, tiny_tokenizer
 from tiny_steering import GREEDY, PROMPT, WORDS
 
 from lingprobe import RidgeProbe, SoftmaxProbe, Steerer, probe
-from lingprobe_kernels.cpu import compiling
+from lingprobe_kernels import full_precision, one_thread
+from lingprobe_kernels.cpu import loops
 from lingprobe_kernels.devices import HOST
-from lingprobe_kernels.matmul import full_precision, one_thread
 
 LOOP = """
 import numba
-from lingprobe_kernels.cpu.compiling import parallel
+from lingprobe_kernels.cpu.loops import parallel
 '''
 from lingprobe_kernels import helper
 '''
@@ -108,8 +108,8 @@ def test_a_forked_worker_gets_its_parents_results(two_threads, treebank):
 @pytest.fixture
 def run_loop(tmp_path, monkeypatch):
     """As a new process would, after a change to a module that the loop imports. Returns its result and cache hits."""
-    monkeypatch.setattr(compiling, "_PACKAGE", tmp_path / "package")
-    monkeypatch.setattr(compiling, "_text", Path.read_text)
+    monkeypatch.setattr(loops, "_PACKAGE", tmp_path / "package")
+    monkeypatch.setattr(loops, "_text", Path.read_text)
     monkeypatch.setattr(caching.config, "CACHE_DIR", "")
     (tmp_path / "package").mkdir()
     (tmp_path / "loop.py").write_text(LOOP)
@@ -138,6 +138,6 @@ def test_loops_run_with_nowhere_to_keep_them(run_loop, monkeypatch):
 
 
 def test_every_loop_depends_on_the_simd_module():
-    for loop in compiling._PACKAGE.glob("*/fused_loop.py"):
+    for loop in loops._PACKAGE.glob("*/numba_impl.py"):
         if "simd" in loop.read_text():
-            assert compiling._PACKAGE / "cpu" / "simd.py" in compiling._with_imports(loop)
+            assert loops._PACKAGE / "cpu" / "simd.py" in loops._with_imports(loop)

@@ -48,8 +48,8 @@ def kernel_cases(device: torch.device, toy: bool) -> Cases:
 
 
 def block_cases(device: torch.device, toy: bool) -> Cases:
-    from lingprobe_kernels.moments import kernel as moments_kernel
-    from lingprobe_kernels.softmax_xent import one_pass
+    from lingprobe_kernels.ridge import triton_impl as moments_kernel
+    from lingprobe_kernels.softmax_xent import triton_impl as one_pass
 
     xent, gram = _TOY_KERNELS[:2] if toy else (_KERNELS[0], _KERNELS[3])
     return {

@@ -12,8 +12,7 @@ from bench.timing import shares, timed
 from lingprobe_kernels import Operations, operations
 from lingprobe_kernels.cache_attention.reference import Scoring
 from lingprobe_kernels.design.reference import Design
-from lingprobe_kernels.kv_step.reference import StepRule
-from lingprobe_kernels.steering_loss.reference import Bags
+from lingprobe_kernels.steering.reference import Bags, StepRule
 
 _CHECKED_ROWS = 2000
 _LEAST_SECONDS = 2e-3  # of one timing: shorter calls are repeated, so that a GPU's queue stays full

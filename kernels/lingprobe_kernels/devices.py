@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 HOST = torch.device("cpu")
-_OLDEST_CAPABILITY = (7, 5)  # a T4's, the oldest that the kernels are compiled for in the tests
+_MIN_CAPABILITY = (7, 5)  # a T4's, the oldest that the kernels are compiled for in the tests
 _SHARED_MEMORY_FOR_PRODUCTS = 99 * 2**10  # a consumer card's. The other kernels need less than any card has
 
 
@@ -60,8 +60,8 @@ def triton_obstacle(device: torch.device) -> str | None:
         )
     if torch.version.hip:
         return "a GPU from NVIDIA, but this one is AMD's"
-    if (capability := torch.cuda.get_device_capability(device)) < _OLDEST_CAPABILITY:
-        return "compute capability {}.{} or later, but this GPU has {}.{}".format(*_OLDEST_CAPABILITY, *capability)
+    if (capability := torch.cuda.get_device_capability(device)) < _MIN_CAPABILITY:
+        return "compute capability {}.{} or later, but this GPU has {}.{}".format(*_MIN_CAPABILITY, *capability)
     return _missing_build_tool()
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 # Several programs for each multiprocessor of the largest cards, so that the last wave is mostly full.
 _ENOUGH_PROGRAMS = 2048
 # Two for each of an H100's 132. Fewer would leave the card partly idle, which costs more than short splits do.
-_FEWEST_PROGRAMS = 264
+_MIN_PROGRAMS = 264
 
 
 class Blocks(NamedTuple):
@@ -27,10 +27,10 @@ def block_for(size: int, most: int) -> int:
     return min(max(int(triton.next_power_of_2(size)), 16), most)
 
 
-def split_rows(rows: int, programs: int, block: int, fewest: int, most: int) -> tuple[int, int]:
-    """(splits, rows in each), so that `programs` per split fill the card. `fewest` and `most` bound the rows."""
-    fewest = min(fewest, max(rows * programs // _FEWEST_PROGRAMS // block, 1) * block)
-    wanted = min(max(triton.cdiv(rows * programs, _ENOUGH_PROGRAMS), fewest), most)
+def split_rows(rows: int, programs: int, block: int, min_rows: int, max_rows: int) -> tuple[int, int]:
+    """(splits, rows in each), so that `programs` per split fill the card. `min_rows` and `max_rows` bound the rows."""
+    min_rows = min(min_rows, max(rows * programs // _MIN_PROGRAMS // block, 1) * block)
+    wanted = min(max(triton.cdiv(rows * programs, _ENOUGH_PROGRAMS), min_rows), max_rows)
     each = triton.cdiv(wanted, block) * block
     return triton.cdiv(rows, each), each
 

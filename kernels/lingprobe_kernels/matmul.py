@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lingprobe_kernels.cpu.openmp import one_thread as one_thread
 from lingprobe_kernels.cpu.openmp import shared_by_threads
 
 # torch sends fp32 products to MKL, which runs at half of oneDNN's rate on AMD processors.
@@ -19,7 +18,7 @@ _HAS_ONEDNN = (
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 # Below this many multiplications, setting oneDNN up costs more than it saves.
-_SMALLEST_PRODUCT = 2**22
+_MIN_PRODUCT = 2**22
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -40,7 +39,7 @@ def batched_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _suits_onednn(x: Tensor, multiplications: int) -> bool:
-    return _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and multiplications >= _SMALLEST_PRODUCT
+    return _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and multiplications >= _MIN_PRODUCT
 
 
 @contextmanager

@@ -26,8 +26,7 @@ from lingprobe.models.language_model import LanguageModel
 from lingprobe.models.pooling import Pooling
 from lingprobe.models.transfers import in_parts_or_on_host, upload
 from lingprobe.team import Team
-from lingprobe_kernels.devices import HOST, fitting_device
-from lingprobe_kernels.memory import allocate
+from lingprobe_kernels import HOST, allocate, fitting_device
 
 _NUMBERS_PER_UPLOAD = 2**24
 

@@ -14,8 +14,7 @@ import torch
 from lingprobe.errors import InputError
 from lingprobe.solvers.features import GPU_SCRATCH
 from lingprobe.team import Team
-from lingprobe_kernels.devices import HOST
-from lingprobe_kernels.memory import free_bytes
+from lingprobe_kernels import HOST, free_bytes
 
 _SAFE_SHARE = 0.6
 _UNITS = "KMGT"

@@ -14,8 +14,7 @@ from lingprobe.models.capture import Site, capture_into
 from lingprobe.models.language_model import LanguageModel
 from lingprobe.models.transfers import Download, in_parts_or_on_host
 from lingprobe.team import Team
-from lingprobe_kernels.devices import HOST
-from lingprobe_kernels.memory import allocate
+from lingprobe_kernels import HOST, allocate
 
 
 class Pace(NamedTuple):

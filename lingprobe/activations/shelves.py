@@ -14,7 +14,7 @@ from torch import Tensor
 from lingprobe.activations.chunks import Chunk
 from lingprobe.errors import InputError
 from lingprobe.models.capture import Site
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 Result = TypeVar("Result")
 

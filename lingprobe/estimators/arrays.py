@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from lingprobe.errors import InputError
-from lingprobe_kernels.cpu.openmp import shared_by_threads
-from lingprobe_kernels.devices import widest_float
+from lingprobe_kernels import shared_by_threads, widest_float
 
 _without_warnings = shared_by_threads(partial(warnings.catch_warnings, action="ignore", category=UserWarning))
 

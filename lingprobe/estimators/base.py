@@ -19,7 +19,7 @@ from lingprobe.estimators.slabs import Slabs
 from lingprobe.solvers.features import Features
 from lingprobe.solvers.grid import ProbeGrid
 from lingprobe.solvers.settings import Settings
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 Solver = Callable[[Features, Tensor], ProbeGrid]  # given the rows that count, and their groups
 

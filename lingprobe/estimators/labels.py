@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lingprobe.errors import InputError
 from lingprobe.estimators.arrays import is_cupy
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 
 def to_labels(values: Any, name: str, rows: int) -> numpy.ndarray:

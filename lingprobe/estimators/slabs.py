@@ -11,7 +11,7 @@ from lingprobe.errors import InputError
 from lingprobe.estimators.arrays import as_array, is_shareable, to_tensor
 from lingprobe.solvers.features import Features
 from lingprobe.solvers.grid import ProbeGrid
-from lingprobe_kernels.devices import HOST, fitting_device
+from lingprobe_kernels import HOST, fitting_device
 
 _MOST_NUMBERS_COPIED = 2**23
 # torch cannot pick rows out of these, or subtract them.

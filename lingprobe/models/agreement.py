@@ -12,9 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lingprobe.errors import InputError
 from lingprobe.models.forward_pass import ForwardPass
 from lingprobe.models.kv_cache import attend_to_texts
-from lingprobe_kernels.cache_attention.reference import Scoring, attend
-from lingprobe_kernels.devices import HOST
-from lingprobe_kernels.matmul import full_precision
+from lingprobe_kernels import HOST, Scoring, attend, full_precision
 
 TOLERANCE = 2e-3  # of `distance`, for the rounding of fp32
 _TRIAL_WINDOW = 3

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lingprobe.errors import InputError
 from lingprobe.models.distinct_tokens import tokenwise_modules
 from lingprobe.models.outer_model import body_of
-from lingprobe_kernels.matmul import full_precision
+from lingprobe_kernels import full_precision
 
 _TRIAL_LENGTH = 4
 _LEAST_CHANGE = 1e-4  # relative to a token's state

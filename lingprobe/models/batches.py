@@ -14,9 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lingprobe.models.anatomy import Anatomy, Batching
 from lingprobe.models.encoding import Window
 from lingprobe.models.transfers import upload
-from lingprobe_kernels.cpu.openmp import shared_by_threads
-from lingprobe_kernels.devices import HOST
-from lingprobe_kernels.memory import free_bytes, in_parts_that_fit
+from lingprobe_kernels import HOST, free_bytes, in_parts_that_fit, shared_by_threads
 
 Result = TypeVar("Result")
 

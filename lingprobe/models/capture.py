@@ -15,8 +15,7 @@ from lingprobe.models.batches import Batch, bytes_per_token, map_batches, tokens
 from lingprobe.models.distinct_tokens import distinct_tokens_only
 from lingprobe.models.encoding import EncodedText, Window, require_known_tokens
 from lingprobe.models.pooling import Pooling, Watcher
-from lingprobe_kernels.devices import HOST, fitting_device
-from lingprobe_kernels.memory import allocate, free_bytes
+from lingprobe_kernels import HOST, allocate, fitting_device, free_bytes
 
 
 class Site(NamedTuple):

@@ -28,9 +28,7 @@ from lingprobe.models.sloped_gelu import SlopedGelu
 from lingprobe.models.spread import is_spread
 from lingprobe.models.steerable import require_steerable
 from lingprobe.models.working_copy import FastGelu, plain_copy, speed_up
-from lingprobe_kernels import Operations
-from lingprobe_kernels.devices import indexed
-from lingprobe_kernels.memory import allocate
+from lingprobe_kernels import Operations, allocate, indexed
 
 _TOKENS_AT_ONCE = 1024
 _LOGIT_ROWS = 128

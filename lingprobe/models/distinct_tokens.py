@@ -15,7 +15,7 @@ from lingprobe.models.customised import is_customised
 from lingprobe.models.spread import is_spread
 from lingprobe.models.steerable import is_known_causal
 from lingprobe.models.working_copy import FastLinear, replacing_forward
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 _ROW_STEP = 32
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lingprobe.errors import InputError
 from lingprobe.models.kv_cache import Attention
-from lingprobe_kernels.cache_attention.reference import Scoring
+from lingprobe_kernels import Scoring
 
 _IMPLEMENTATION = "lingprobe"
 # Hooks ban tokens with -inf, of which a divergence would make NaN.

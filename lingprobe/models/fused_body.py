@@ -14,10 +14,8 @@ from torch import Tensor, nn
 from lingprobe.models.agreement import TOLERANCE, distance, in_fp32, trial_tokens
 from lingprobe.models.forward_pass import ForwardPass
 from lingprobe.models.kv_cache import Attention
-from lingprobe_kernels import Operations
+from lingprobe_kernels import Norm, Operations, Scoring
 from lingprobe_kernels import operations as operations_named
-from lingprobe_kernels.add_norm.reference import Norm
-from lingprobe_kernels.cache_attention.reference import Scoring
 
 _TRIAL_ROWS = 3
 

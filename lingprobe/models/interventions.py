@@ -19,7 +19,7 @@ from lingprobe.models.language_model import LanguageModel
 from lingprobe.models.next_token_loss import NextTokenLoss, logit_bytes
 from lingprobe.models.pooling import Pooling
 from lingprobe.models.working_copy import replacing_forward
-from lingprobe_kernels.devices import HOST, fitting_device, widest_float
+from lingprobe_kernels import HOST, fitting_device, widest_float
 
 Edit = Callable[[Batch], AbstractContextManager[object]]
 _MOST_CPU_LOGITS = 2**26

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lingprobe_kernels import Operations
-from lingprobe_kernels.cache_attention.reference import Scoring, attend
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST, Operations, Scoring, attend
 
 # (layer, query, key, value, scoring), each tensor [rows, heads, tokens, width] -> [rows, tokens, heads, width]
 Attention = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]

@@ -30,7 +30,7 @@ from lingprobe.models.seeding import OwnGenerator, borrowed_generator
 from lingprobe.models.slot_stack import SlotStack
 from lingprobe.models.spread import is_spread, require_left_as_it_is, untrained_twin
 from lingprobe.models.working_copy import working_copy
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 ModelSource = str | os.PathLike[str] | tuple[Any, Any]
 

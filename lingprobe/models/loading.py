@@ -8,8 +8,7 @@ import torch
 
 from lingprobe.errors import InputError, require_choice
 from lingprobe.models.steerable import require_steerable
-from lingprobe_kernels.cpu.openmp import shared_by_threads
-from lingprobe_kernels.devices import HOST, indexed, widest_float
+from lingprobe_kernels import HOST, indexed, shared_by_threads, widest_float
 
 DeviceMap = str | dict[str, int | str] | None  # as transformers takes it
 _DTYPES = {

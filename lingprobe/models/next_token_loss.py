@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lingprobe.models.batches import Batch
-from lingprobe_kernels.devices import widest_float
-from lingprobe_kernels.memory import piece_size
+from lingprobe_kernels import piece_size, widest_float
 
 _FEWEST_PIECES = 16
 

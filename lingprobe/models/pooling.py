@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from lingprobe.models.batches import Batch
 from lingprobe.models.encoding import Window
-from lingprobe_kernels.devices import HOST, widest_float
+from lingprobe_kernels import HOST, widest_float
 
 Watcher = Callable[[Tensor], None]  # shown the states of a batch, [windows, length, width]
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 # A fork waits for it, or it would stay locked in the new process. Its holder may fork too, in a user's file.
 _BORROWING = threading.RLock()

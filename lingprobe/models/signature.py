@@ -17,7 +17,7 @@ from lingprobe.models.identity import are_close, span_states
 from lingprobe.models.language_model import LanguageModel
 from lingprobe.models.slot_stack import SlotStack
 from lingprobe.models.transfers import download_together
-from lingprobe_kernels.matmul import full_precision
+from lingprobe_kernels import full_precision
 
 # These are part of the stored formats.
 _TOKENS, _MOST_VOCABULARY, _WHOLE, _CENTRED = 16, 4096, 16, 32

@@ -18,7 +18,7 @@ from lingprobe.models.anatomy import Anatomy
 from lingprobe.models.batches import Batch
 from lingprobe.models.model_file import require_names, running
 from lingprobe.models.next_token_loss import NextTokenLoss, summed_cross_entropy
-from lingprobe_kernels.devices import HOST, widest_float
+from lingprobe_kernels import HOST, widest_float
 
 _TRIAL_LENGTH = 5
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from lingprobe.errors import InputError
 from lingprobe.models.seeding import OwnGenerator
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 
 def placement_hook(module: nn.Module) -> Any:

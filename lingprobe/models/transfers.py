@@ -6,8 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from lingprobe_kernels.devices import HOST, widest_float
-from lingprobe_kernels.memory import in_parts_that_fit
+from lingprobe_kernels import HOST, in_parts_that_fit, widest_float
 
 Result = TypeVar("Result")
 

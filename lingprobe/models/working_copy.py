@@ -24,7 +24,7 @@ from lingprobe.models.customised import (
     wrapper_name,
 )
 from lingprobe.models.spread import placement_hook
-from lingprobe_kernels.matmul import linear
+from lingprobe_kernels import linear
 
 LinearMaker = Callable[[Tensor, Tensor | None], nn.Module]
 _MANY_NUMBERS = 2**18

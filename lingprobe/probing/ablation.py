@@ -16,7 +16,7 @@ from lingprobe.probing.grids import Fitted
 from lingprobe.probing.scores import Cell, Outcome, Score
 from lingprobe.probing.splits import text_numbers
 from lingprobe.probing.workbench import Reading, Workbench
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 LOSS_TASK = "lm-loss"
 SWEEP = "ablate:each"

@@ -16,7 +16,7 @@ from lingprobe.probing.material import Material
 from lingprobe.probing.scores import Cell, Outcome, Score
 from lingprobe.probing.structure import TreeTask, chain
 from lingprobe.probing.tasks import Task
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 # Later positions and greater lengths are too rare to each have an entry.
 _LAST_POSITION = 50

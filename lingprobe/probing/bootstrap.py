@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from lingprobe.solvers.metrics import spearman_influence
-from lingprobe_kernels.devices import HOST
-from lingprobe_kernels.memory import piece_size
+from lingprobe_kernels import HOST, piece_size
 
 ERROR_RATE = 0.05
 _RANKS_AT_ONCE = 2**18  # each takes about 130 bytes

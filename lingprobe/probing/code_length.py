@@ -16,7 +16,7 @@ from lingprobe.probing.structure import TreeTask
 from lingprobe.probing.tasks import Examples, Task
 from lingprobe.probing.workbench import Workbench
 from lingprobe.solvers.settings import Settings
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 _BLOCK_ENDS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1.0)
 # A penalty that was chosen with the labels has to be sent too. It is one of fewer than 32.

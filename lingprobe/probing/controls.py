@@ -13,9 +13,7 @@ from lingprobe.probing.scores import Outcome, Score
 from lingprobe.probing.structure import TreeTask
 from lingprobe.probing.tasks import Examples, Task
 from lingprobe.probing.workbench import Reading, Workbench
-from lingprobe_kernels.devices import HOST
-from lingprobe_kernels.matmul import full_precision, linear
-from lingprobe_kernels.memory import piece_size
+from lingprobe_kernels import HOST, full_precision, linear, piece_size
 
 # Identity is such a task already, and a whole text has no type that recurs.
 _WITHOUT_CONTROL_TASK = ("identity", "label")

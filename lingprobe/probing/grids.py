@@ -12,7 +12,7 @@ from lingprobe.models.capture import Site
 from lingprobe.probing.scores import Cell, Outcome
 from lingprobe.probing.structure import TreeTask
 from lingprobe.probing.tasks import Task
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 
 class Grid(NamedTuple):

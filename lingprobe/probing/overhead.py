@@ -17,7 +17,7 @@ from lingprobe.probing.tasks import Task
 from lingprobe.solvers.curvature import sample_size
 from lingprobe.solvers.features import Features
 from lingprobe.solvers.structural import RANK, quickest_dtype
-from lingprobe_kernels.devices import HOST, fitting_device
+from lingprobe_kernels import HOST, fitting_device
 
 MOST_PATCHED_WORDS = 1000  # each needs a forward pass of its own
 

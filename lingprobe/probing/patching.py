@@ -20,7 +20,7 @@ from lingprobe.probing.scores import Cell, Outcome, Score
 from lingprobe.probing.tasks import Examples, Task
 from lingprobe.probing.workbench import Workbench
 from lingprobe.solvers.features import Features
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 PATCHED_TASK = "pos-ambiguous"
 

@@ -29,7 +29,7 @@ from lingprobe.probing.scores import Cell
 from lingprobe.probing.structure import TreeProbes
 from lingprobe.probing.trees import spanning_trees, word_rows
 from lingprobe.solvers.features import Features
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 
 class Probes:

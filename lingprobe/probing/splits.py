@@ -8,7 +8,7 @@ from torch import Tensor
 from lingprobe.corpus.sentence import Sentence, first_copies
 from lingprobe.models.encoding import RowSource
 from lingprobe.solvers.holdout import hold_out
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 _TEST_SHARE = 0.25
 _SHARE_SLACK = 0.05

@@ -16,8 +16,7 @@ from lingprobe.solvers.metrics import spearman
 from lingprobe.solvers.per_cell import CellRecord
 from lingprobe.solvers.settings import Settings
 from lingprobe.solvers.structural import DEPTH, DISTANCE, fit_maps, hold_out_trees, project, squared_distances
-from lingprobe_kernels.devices import HOST
-from lingprobe_kernels.memory import piece_size
+from lingprobe_kernels import HOST, piece_size
 
 _SPEARMAN_LENGTHS = range(5, 51)
 _EXAMPLE_LENGTHS = (8, 10, 12, 14)

@@ -16,7 +16,7 @@ from lingprobe.solvers.grid import ProbeGrid
 from lingprobe.solvers.ridge import fit_ridge
 from lingprobe.solvers.settings import Settings
 from lingprobe.solvers.softmax import fit_softmax
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 _FEWEST_TRAINING_ROWS = 10
 

@@ -12,7 +12,7 @@ from lingprobe.corpus.sentence import ROOT, Word
 from lingprobe.models.encoding import RowSource
 from lingprobe.probing.splits import text_numbers
 from lingprobe.solvers.structural import Trees
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 _UNSCORED_TAGS = ("PUNCT", "SPACE")
 # The work grows with the square of the length, and anything longer is hardly a sentence.

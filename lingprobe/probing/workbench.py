@@ -23,7 +23,7 @@ from lingprobe.probing.structure import TreeTask
 from lingprobe.probing.tasks import Task
 from lingprobe.progress import Stages
 from lingprobe.solvers.settings import Settings
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 Finding = TypeVar("Finding")
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lingprobe.solvers.per_cell import PerCell
-from lingprobe_kernels.matmul import batched_product, one_thread
+from lingprobe_kernels import batched_product, one_thread
 
 # In a wider cell, finding every eigenvector costs more than the iterations that the weaker ones save.
 _MOST_EIGENVECTORS = 256

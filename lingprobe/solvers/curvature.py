@@ -12,10 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lingprobe.solvers.basis import Basis, basis_for
-from lingprobe_kernels import Operations
-from lingprobe_kernels.design.reference import Design
-from lingprobe_kernels.lbfgs.reference import LbfgsState
-from lingprobe_kernels.matmul import batched_product
+from lingprobe_kernels import Design, LbfgsState, Operations, batched_product
 
 # The share of the overall spread added to each class's, against directions that its few rows miss.
 _SHRINKAGE = 0.02

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from lingprobe.errors import InputError
-from lingprobe_kernels import Operations
-from lingprobe_kernels.centring import centred_pieces
-from lingprobe_kernels.memory import free_bytes
+from lingprobe_kernels import Operations, centred_pieces, free_bytes
 
 _CENTRE_ROWS = 15
 _SMALLEST_BUDGET = 2**25

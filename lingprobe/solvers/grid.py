@@ -9,8 +9,7 @@ from torch import Tensor
 from lingprobe.backend import operations_for
 from lingprobe.solvers.features import Features
 from lingprobe.solvers.per_cell import CellRecord
-from lingprobe_kernels.matmul import full_precision
-from lingprobe_kernels.memory import piece_size
+from lingprobe_kernels import full_precision, piece_size
 
 _ROWS_PER_PRODUCT = 1024
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lingprobe.errors import InputError
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 VALIDATION_SHARE = 0.2
 

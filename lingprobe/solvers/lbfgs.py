@@ -13,8 +13,7 @@ from torch import Tensor
 
 from lingprobe.solvers.per_cell import PerCell
 from lingprobe.solvers.softmax_problem import SoftmaxProblem
-from lingprobe_kernels.cuda_graph import CudaGraphs
-from lingprobe_kernels.lbfgs.reference import LbfgsState
+from lingprobe_kernels import CudaGraphs, LbfgsState
 
 _REFRESH_EVERY = 16
 # Curvature changes fastest just after a cold start.

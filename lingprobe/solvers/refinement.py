@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from lingprobe_kernels.ridge.tuned import factorised, solved
+from lingprobe_kernels import factorised, solved
 
 # The correction is as inexact as the solution was, so what remains is about the square of this.
 _LARGEST_CORRECTION = 0.03

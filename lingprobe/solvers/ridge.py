@@ -12,9 +12,7 @@ from lingprobe.solvers.metrics import weighted_mean, weighted_variance
 from lingprobe.solvers.ridge_dual import DualSystem
 from lingprobe.solvers.ridge_primal import PrimalSystem
 from lingprobe.solvers.settings import Settings
-from lingprobe_kernels import Operations
-from lingprobe_kernels.matmul import full_precision
-from lingprobe_kernels.memory import in_parts_that_fit
+from lingprobe_kernels import Operations, full_precision, in_parts_that_fit
 
 _PATH = tuple(10 ** (step / 2) for step in range(-10, 5))
 

@@ -6,9 +6,7 @@ from torch import Tensor
 from lingprobe.solvers.features import Features
 from lingprobe.solvers.metrics import weighted_mean, weighted_variance
 from lingprobe.solvers.refinement import refined_solution
-from lingprobe_kernels import Operations
-from lingprobe_kernels.design.reference import Design
-from lingprobe_kernels.matmul import batched_product
+from lingprobe_kernels import Design, Operations, batched_product
 
 
 class DualSystem:

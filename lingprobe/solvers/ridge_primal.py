@@ -7,9 +7,7 @@ from torch import Tensor
 
 from lingprobe.solvers.features import Features
 from lingprobe.solvers.refinement import refined_solution
-from lingprobe_kernels import Operations
-from lingprobe_kernels.devices import HOST
-from lingprobe_kernels.memory import allocate
+from lingprobe_kernels import HOST, Operations, allocate
 
 # For wider cells, a second pass over the features costs less than factorising in fp64.
 _WIDEST_UNREFINED = 256

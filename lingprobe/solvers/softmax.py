@@ -16,11 +16,7 @@ from lingprobe.solvers.lbfgs import Solution, minimize
 from lingprobe.solvers.settings import Settings
 from lingprobe.solvers.softmax_penalty import choose_penalty, validate_penalty
 from lingprobe.solvers.softmax_problem import SoftmaxProblem
-from lingprobe_kernels import Operations
-from lingprobe_kernels.design.reference import Design
-from lingprobe_kernels.devices import HOST
-from lingprobe_kernels.matmul import full_precision
-from lingprobe_kernels.memory import in_parts_that_fit
+from lingprobe_kernels import HOST, Design, Operations, full_precision, in_parts_that_fit
 
 TOLERANCE = 1e-4
 # Under a weaker penalty the weights can grow until 16-bit features stall the optimiser.

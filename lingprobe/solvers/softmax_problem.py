@@ -9,9 +9,7 @@ from torch import Tensor
 from lingprobe.solvers.basis import Basis, Eigenvectors
 from lingprobe.solvers.curvature import LabelledRows, RowSample, sample_rows
 from lingprobe.solvers.per_cell import PerCell
-from lingprobe_kernels import Operations
-from lingprobe_kernels.cuda_graph import CudaGraphs
-from lingprobe_kernels.devices import has_triton_products
+from lingprobe_kernels import CudaGraphs, Operations, has_triton_products
 
 
 @dataclass(frozen=True)

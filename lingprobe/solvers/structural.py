@@ -16,9 +16,7 @@ from lingprobe.solvers.holdout import VALIDATION_SHARE
 from lingprobe.solvers.per_cell import CellRecord
 from lingprobe.solvers.settings import Settings
 from lingprobe.solvers.whitening import whiten
-from lingprobe_kernels.devices import HOST
-from lingprobe_kernels.matmul import batched_product, full_precision
-from lingprobe_kernels.memory import allocate, in_parts_that_fit
+from lingprobe_kernels import HOST, allocate, batched_product, full_precision, in_parts_that_fit
 
 RANK = 128
 _MOST_HELD_SENTENCES = 500

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lingprobe.solvers.features import Features
-from lingprobe_kernels.matmul import batched_product
+from lingprobe_kernels import batched_product
 
 _SAMPLE_ROWS = 8192
 # Added to the correlations' eigenvalues, so that weak directions learn slowly. A wide cell has more to overfit with.

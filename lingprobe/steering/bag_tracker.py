@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from lingprobe.steering.spelling import Spelling
-from lingprobe_kernels.devices import HOST, widest_float
-from lingprobe_kernels.steering_loss.reference import Bags
+from lingprobe_kernels import HOST, Bags, widest_float
 
 _LEFT_AFTER_A_USE = 0.1
 _WEAR_KEPT = 0.98  # from one token to the next

@@ -18,7 +18,7 @@ from lingprobe.steering.published_rule import PublishedRule
 from lingprobe.steering.sampling import next_tokens
 from lingprobe.steering.settings import Settings
 from lingprobe.steering.strength_rule import StrengthRule
-from lingprobe_kernels.devices import widest_float
+from lingprobe_kernels import widest_float
 
 # Plain rows that ride along go through the backward pass too, which is free only while memory sets the pace.
 _MOST_RIDING_ALONG_ON_A_CPU, _MOST_RIDING_ALONG_ON_A_GPU = 10, 64

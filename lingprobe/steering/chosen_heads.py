@@ -17,7 +17,7 @@ from lingprobe.models.signature import decoder_signature, matches_first_probes
 from lingprobe.probing.plan import parse_heads
 from lingprobe.probing.probe_file import FILE_NAME, StoredProbes, read_probes
 from lingprobe.probing.scores import ranked_heads
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 HeadList = Iterable[tuple[int, int] | str]
 _COLUMNS = {"task", "condition", "layer", "head", "validation"}

@@ -20,8 +20,7 @@ from lingprobe.steering.perturbation import Plain
 from lingprobe.steering.published_rule import PublishedRule
 from lingprobe.steering.settings import Settings
 from lingprobe.steering.spelling import Spelling
-from lingprobe_kernels.devices import HOST
-from lingprobe_kernels.matmul import full_precision
+from lingprobe_kernels import HOST, full_precision
 
 _BAGS, _HEAD = 1, 2  # the bits of loss_type
 # Preparing a model takes as long as many calls. Each is kept while the model lives and is unchanged.

@@ -13,8 +13,7 @@ from lingprobe.steering.attributes import Attributes
 from lingprobe.steering.batch import Batch, Request, bytes_per_sample
 from lingprobe.steering.replay import replayable
 from lingprobe.steering.settings import Settings
-from lingprobe_kernels.devices import HOST
-from lingprobe_kernels.memory import free_bytes, in_parts_that_fit
+from lingprobe_kernels import HOST, free_bytes, in_parts_that_fit
 
 # Past these sizes a batch is bound by arithmetic, and a larger one only wastes more on samples that end early.
 _LARGEST_ON_A_CPU, _LARGEST_ON_A_GPU = 64, 512

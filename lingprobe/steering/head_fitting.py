@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lingprobe.estimators.softmax import SoftmaxProbe
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 _PATH = [10 ** (-step / 2) for step in range(11)]
 _FOLDS = 5

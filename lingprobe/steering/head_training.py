@@ -23,8 +23,7 @@ from lingprobe.solvers.holdout import VALIDATION_SHARE, hold_out
 from lingprobe.solvers.settings import Settings
 from lingprobe.steering.head_fitting import fit_head
 from lingprobe.steering.heads import AttributeHead
-from lingprobe_kernels.devices import HOST, fitting_device
-from lingprobe_kernels.matmul import full_precision
+from lingprobe_kernels import HOST, fitting_device, full_precision
 
 _FEWEST_TEXTS = 5
 

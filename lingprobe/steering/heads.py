@@ -15,7 +15,7 @@ from lingprobe.errors import InputError
 from lingprobe.models.decoder import Decoder
 from lingprobe.models.signature import Signature, decoder_signature, matches_first_head
 from lingprobe.steering.head_files import read_head, write_head
-from lingprobe_kernels.devices import HOST
+from lingprobe_kernels import HOST
 
 _FOLDER = Path(__file__).with_name("trained_heads")
 

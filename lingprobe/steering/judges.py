@@ -13,7 +13,7 @@ from lingprobe.models.loading import load_classifier, placing_weights, resolve_d
 from lingprobe.models.tokenization import left_unchanged
 from lingprobe.models.working_copy import working_copy
 from lingprobe.steering.samples import Sample, opening
-from lingprobe_kernels.matmul import full_precision
+from lingprobe_kernels import full_precision
 
 _TEXTS_AT_ONCE = 32
 

@@ -11,7 +11,7 @@ from lingprobe.models.kv_cache import KVCache, WindowGradient
 from lingprobe.steering.attributes import Attributes
 from lingprobe.steering.bag_tracker import BagTracker
 from lingprobe.steering.settings import Settings
-from lingprobe_kernels.kv_step.reference import StepRule
+from lingprobe_kernels import StepRule
 
 
 class Plain(NamedTuple):

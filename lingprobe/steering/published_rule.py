@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lingprobe.models.decoder import Step
 from lingprobe.steering.perturbation import Perturbation, Plain
-from lingprobe_kernels.steering_loss.tuned import LOWEST_LOG_PROBABILITY
+from lingprobe_kernels import MIN_LOG_PROBABILITY
 
 
 class PublishedRule(Perturbation):
@@ -30,7 +30,7 @@ class PublishedRule(Perturbation):
     def _head_loss(self, logits: Tensor, hidden: Tensor, plain: Plain) -> Tensor:
         horizon = self._settings.horizon_length
         # The floor keeps slow, subnormal numbers out of the products.
-        odds = (logits - logits.detach().amax(1, keepdim=True)).clamp_min(LOWEST_LOG_PROBABILITY).exp()
+        odds = (logits - logits.detach().amax(1, keepdim=True)).clamp_min(MIN_LOG_PROBABILITY).exp()
         probabilities = odds / odds.sum(1, keepdim=True)  # `sum` keeps the many small terms that `softmax` rounds away
         total = plain.hidden_sum + hidden + self._decoder.look_ahead(probabilities, plain.cache, horizon)
         return self._attributes.class_loss(total / (self._cache.lengths[:, None] + 1 + horizon))

@@ -5,10 +5,7 @@ from collections.abc import Callable
 import torch
 
 from lingprobe.models.decoder import Decoder
-from lingprobe_kernels.cpu.tape import Tape
-from lingprobe_kernels.cuda_graph import CudaGraphs
-from lingprobe_kernels.devices import HOST
-from lingprobe_kernels.memory import free_bytes
+from lingprobe_kernels import HOST, CudaGraphs, OpGraph, free_bytes
 
 # In bytes. A step with more intermediates than this is bound by its arithmetic.
 _LONGEST_TAPE = 2**29
@@ -27,7 +24,7 @@ def replayable(step: Callable[[], None], decoder: Decoder) -> Callable[[], None]
 class _TapeReplay:
     def __init__(self, step: Callable[[], None]) -> None:
         self._step, self._calls = step, 0
-        self._tape = Tape(min(_LONGEST_TAPE, free_bytes(HOST) // 8))
+        self._tape = OpGraph(min(_LONGEST_TAPE, free_bytes(HOST) // 8))
 
     def __call__(self) -> None:
         self._calls += 1

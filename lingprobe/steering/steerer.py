@@ -27,7 +27,7 @@ from lingprobe.steering.samples import Sample
 from lingprobe.steering.settings import Settings
 from lingprobe.steering.spelling import Speller
 from lingprobe.team import team_for
-from lingprobe_kernels.matmul import full_precision
+from lingprobe_kernels import full_precision
 
 
 class _Job(NamedTuple):

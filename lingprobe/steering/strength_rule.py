@@ -14,7 +14,7 @@ from lingprobe.steering.calibration import Calibration
 from lingprobe.steering.fusion import fuse_within_budget
 from lingprobe.steering.perturbation import Perturbation, Plain
 from lingprobe.steering.settings import Settings
-from lingprobe_kernels.devices import widest_float
+from lingprobe_kernels import widest_float
 
 # At strength 1, found by trial on the measures of bench/steering_quality.py.
 # A bag's pressure is the nats that a step adds. It climbs by a factor for every token without one of its entries.

@@ -1,1 +1,1 @@
-"""The standardised features that a softmax probe is fitted on."""
+"""The operations on raw features: standardising them for a softmax fit, and applying fitted probes to them."""

@@ -1,11 +1,14 @@
+"""What reads the raw features row by row: their variances, the standardised `Design`, and fitted probes' outputs."""
+
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lingprobe_kernels.centring import centred_pieces
-from lingprobe_kernels.memory import allocate
+from lingprobe_kernels.matmul import batched_product
+from lingprobe_kernels.memory import allocate, piece_size
 
 # The CPU's loop reads whole tiles, and so up to this many rows and columns past the last.
 OVERREAD = 128
@@ -64,3 +67,29 @@ def standardise(features: Tensor, rows: Tensor, centre: Tensor, scale: Tensor, d
     """Fill `design` with (features[rows] - centre) · scale."""
     for part, piece in centred_pieces(features, rows, centre):
         torch.mul(piece, scale, out=design.values[:, part].transpose(0, 1))
+
+
+def project(features: Tensor, rows: Tensor, centre: Tensor, slopes: Tensor) -> Tensor:
+    """slopes · (features[rows] - centre), as [cells, outputs, n].
+
+    slopes: [cells, outputs, width]; the other arguments are as for `moments`
+    """
+    outputs = slopes.new_empty(*slopes.shape[:2], len(rows))
+    for part, piece in centred_pieces(features, rows, centre):
+        outputs[..., part] = batched_product(slopes, piece.permute(1, 2, 0).to(slopes.dtype))
+    return outputs
+
+
+def centred_pieces(features: Tensor, rows: Tensor, centre: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """`features[rows] - centre` as (which of `rows`, [r, cells, width]). Each piece overwrites the last."""
+    step = min(max(piece_size(features.device) // centre.numel(), 1), len(rows))
+    centred = allocate((step, *centre.shape), centre.dtype, centre.device)
+    gathered = centred if features.dtype == centre.dtype else torch.empty_like(centred, dtype=features.dtype)
+    consecutive = features.is_cpu and bool((rows.diff() == 1).all())
+    for start in range(0, len(rows), step):
+        chosen = rows[start : start + step]
+        if consecutive:
+            piece = features[int(chosen[0]) :][: len(chosen)]
+        else:
+            piece = torch.index_select(features, 0, chosen, out=gathered[: len(chosen)])
+        yield slice(start, start + step), torch.sub(piece, centre, out=centred[: len(chosen)])

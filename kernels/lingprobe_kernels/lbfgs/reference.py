@@ -11,7 +11,7 @@ from torch import Tensor
 MEMORY = 6
 SUFFICIENT_DECREASE = 1e-4
 LOSS_NOISE = 1e-5  # what 16-bit arithmetic does to the loss of a few rows
-LEAST_CURVATURE = 1e-19
+MIN_CURVATURE = 1e-19
 
 
 class LbfgsState(NamedTuple):
@@ -84,7 +84,7 @@ def lbfgs_record(state: LbfgsState, loss: Tensor, gradient: Tensor) -> None:
 
 def _remember(state: LbfgsState, change: Tensor) -> None:
     slot, curvature = state.iterations.amax(0, keepdim=True) % MEMORY, _dot(state.step, change)
-    usable = curvature > LEAST_CURVATURE
+    usable = curvature > MIN_CURVATURE
     reciprocal, flat = torch.where(usable, 1 / curvature, 0.0)[:, None, None], change.flatten(1)[:, None]
     state.steps.index_copy_(1, slot, state.step.view_as(flat))
     state.changes.index_copy_(1, slot, flat)

@@ -1,1 +1,1 @@
-"""Ridge systems of every cell, for every penalty."""
+"""Every cell's second moments, and its ridge system for every penalty."""

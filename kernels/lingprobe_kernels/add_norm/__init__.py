@@ -1,1 +1,0 @@
-"""A residual addition and the norm that follows it, forward and backward."""

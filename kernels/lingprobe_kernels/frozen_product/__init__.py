@@ -1,1 +1,0 @@
-"""Products of a few rows with weights that never change."""

@@ -1,1 +1,0 @@
-"""GELU's tanh form, with the slope that a backward pass needs."""

@@ -1,1 +1,0 @@
-"""The normalised gradient step on a window of the cache, for all layers and samples."""

@@ -1,1 +1,0 @@
-"""Linear probes applied to activations."""

@@ -1,1 +1,0 @@
-"""Rotary positions for the queries and keys of one token."""
