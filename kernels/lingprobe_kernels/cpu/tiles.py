@@ -18,8 +18,9 @@ from torch import Tensor
 from lingprobe_kernels.cpu import simd
 from lingprobe_kernels.cpu.loops import inner, numeric
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, SHORT, VECTOR, load_up_to, splat, store
-from lingprobe_kernels.design.numba_impl import LONGEST, SPAN
 
+# In an int16 design, a row's unit is such that no span of its columns has a norm above `LONGEST`.
+SPAN, LONGEST = 2 * LANES, 32700.0
 _MAX_ROWS = 5
 _PREFETCHES = VECTOR // 64  # cache lines in a vector
 _I64 = ir.IntType(64)

@@ -8,14 +8,12 @@ from torch import Tensor
 from lingprobe_kernels.cpu import simd
 from lingprobe_kernels.cpu.loops import inner, launch, parallel, share_of
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, SHORT, VECTOR, load, load_up_to, splat, store
-from lingprobe_kernels.cpu.tiles import ROWS_AHEAD, centre_tiles, multiply, row_addresses, simd_readable
+from lingprobe_kernels.cpu.tiles import LONGEST, ROWS_AHEAD, SPAN, centre_tiles, multiply, row_addresses, simd_readable
 from lingprobe_kernels.design import reference
 from lingprobe_kernels.design.reference import Design, centred_pieces
 
 Array = numpy.ndarray
 
-# A row's unit is such that no span of its columns has a norm above `LONGEST`, which bounds the int32 sums.
-SPAN, LONGEST = 2 * LANES, 32700.0
 _ROWS_PER_SUM = 16  # in fp32, before they are added up in fp64
 _COLUMNS_AT_ONCE = 1024  # a page of each row
 

@@ -14,8 +14,7 @@ from torch import Tensor
 from lingprobe_kernels.cpu import simd
 from lingprobe_kernels.cpu.loops import inner, launch, numeric, parallel
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, SHORT, VECTOR, aligned, load, load_up_to, splat, store
-from lingprobe_kernels.cpu.tiles import RUN_FLOATS, add_row_sums, logit_products, round_residuals, round_weights
-from lingprobe_kernels.design.numba_impl import SPAN
+from lingprobe_kernels.cpu.tiles import RUN_FLOATS, SPAN, add_row_sums, logit_products, round_residuals, round_weights
 from lingprobe_kernels.design.reference import OVERREAD, Design
 from lingprobe_kernels.softmax_xent import torch_impl
 
