@@ -51,21 +51,29 @@ def write_pages() -> None:
 def filled(page: Path, rows: DataFrame) -> str:
     """A marker may go on to name its cases, by a regular expression."""
 
+    marks = {machine: "†" * number for number, machine in enumerate(_provenance(rows).unique())}
+
     def table(match: re.Match[str]) -> str:
         own = rows[(rows["suite"] == match[2]) & rows["case"].str.contains(match[3] or "")]
         if own.empty:  # not measured yet
             return match[0]
         layout = side_by_side if match[2] in _SIDE_BY_SIDE else row_by_row
-        text = layout(own) + "".join(f"\n{line}.\n" for line in _provenance(rows) if match[2] == "machine")
+        text = layout(own.assign(case=own["case"] + _provenance(own).map(marks)))
+        for machine, mark in marks.items() if match[2] == "machine" else ():
+            text += f"\n{f'Cases marked {mark} were' if mark else 'Unless marked, cases were'} measured on {machine}.\n"
         return f"{match[1]}{text}{match[4]}"
 
     return _TABLE.sub(table, page.read_text(encoding="utf-8"))
 
 
 def row_by_row(rows: DataFrame) -> str:
-    """A speed-up is over the last method of its case that has a time, unless that is lingprobe."""
+    """A speed-up is over the last method of its case that has a time, which is its strongest peer.
+
+    `strength` takes other steps than the peers do, and so gets none.
+    """
     peers = rows[~rows["method"].str.startswith(OURS)].groupby("case")["seconds"].last()
-    rows = rows.assign(ratio=(rows["case"].map(peers) / rows["seconds"]).where(rows["method"].str.startswith(OURS)))
+    compared = rows["method"].str.startswith(OURS) & ~rows["method"].str.contains("strength")
+    rows = rows.assign(ratio=(rows["case"].map(peers) / rows["seconds"]).where(compared))
     names = {"Case": rows["case"].mask(rows["case"] == rows["case"].shift(), ""), "Method": rows["method"]}
     return _markdown(DataFrame(names | _formatted(rows)))
 
@@ -93,8 +101,8 @@ def _markdown(table: DataFrame) -> str:
     return "".join("| " + " | ".join(line) + " |\n" for line in lines)
 
 
-def _provenance(rows: DataFrame) -> list[str]:
-    return ("Measured on " + rows["device"] + ", with " + rows["versions"]).unique().tolist()
+def _provenance(rows: DataFrame) -> pandas.Series:
+    return rows["device"] + ", with " + rows["versions"]
 
 
 def _plot(rows: DataFrame) -> Figure:

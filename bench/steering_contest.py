@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from bench.peers.batched_pplm import batched_samples
 from bench.peers.published_pplm import Head, published_sample
 from bench.rows import OURS, Row
 from bench.timing import shares, timed
@@ -14,7 +15,7 @@ from lingprobe.steering.settings import Settings
 
 PUBLISHED: dict[str, Any] = {"stepsize": 0.02, "num_iterations": 3, "window_length": 5}
 STRENGTH: dict[str, Any] = {"strength": 1}
-PROCEDURE = "the published procedure"
+PROCEDURE, BATCHED = "the published procedure", "batched autograd"
 _CLASS = 2
 
 
@@ -52,6 +53,14 @@ class Steering:
         parts = ["1 sample"] * (samples > 1) + [f"{self.timed_length} tokens"] * bool(self.timed_length)
         return Row(case, PROCEDURE, samples * self._published_seconds, ", ".join(parts))
 
+    def batched(self, case: str, samples: int) -> Row:
+        """The strongest peer for a bag: the same steps, in plain transformers. Its error is as for `ours`."""
+        run = partial(batched_samples, self.model, self._context, self._bag)
+        first = run(Settings(length=2, num_samples=samples, **PUBLISHED))[1][0, 0].cpu()  # also warms up
+        timing = timed(partial(run, Settings(length=self.length, num_samples=samples, **PUBLISHED)), self.model.device)
+        error = float((first - self._first_losses).abs().max())
+        return Row(case, BATCHED, timing.seconds, megabytes=timing.megabytes, error=error)
+
     def unsteered(self, case: str, samples: int) -> Row:
         inputs = torch.tensor([self._context] * samples, device=self.model.device)
         options = {"min_new_tokens": self.length, "max_new_tokens": self.length, "do_sample": True, "top_k": 10}
@@ -61,6 +70,11 @@ class Steering:
     @cached_property
     def _context(self) -> list[int]:
         return [self.tokenizer.eos_token_id, *self.tokenizer.encode(self.prompt)]
+
+    @cached_property
+    def _bag(self) -> list[int]:
+        assert isinstance(self.attribute, list)
+        return [self.tokenizer.encode(f" {word}")[0] for word in self.attribute]
 
     @cached_property
     def _first_losses(self) -> torch.Tensor:
@@ -79,8 +93,7 @@ class Steering:
     def _published(self, length: int) -> list[list[float]]:
         settings, device = Settings(length=length, **PUBLISHED), self.model.device
         if isinstance(self.attribute, list):
-            bag = [self.tokenizer.encode(f" {word}")[0] for word in self.attribute]
-            return published_sample(self.model, self._context, [bag], None, settings)[1]
+            return published_sample(self.model, self._context, [self._bag], None, settings)[1]
         head = Head(self.attribute.weight.to(device), self.attribute.bias.to(device), _CLASS)
         return published_sample(self.model, self._context, [], head, settings)[1]
 

@@ -105,6 +105,7 @@ def steering_cases(device: torch.device, toy: bool) -> Cases:
         yield steering.ours(case, "fp32", samples, PUBLISHED)
         yield steering.published(case, samples)
         yield from (steering.ours(case, "bf16", samples, rule) for rule in (PUBLISHED, STRENGTH))
+        yield steering.batched(case, samples)
         with eager():
             yield steering.ours(case, "fp32", samples, PUBLISHED, f"{OURS}, fp32, no graph")
 

@@ -47,15 +47,21 @@ def himalaya(problem: Problem) -> Fit:
 
     backend.set_backend("torch" if problem.train.is_cpu else "torch_cuda")
     (count, _, width), mean = problem.train.shape, problem.targets.mean()
-    if problem.l2 == "auto":
-        model = (kernel_ridge.KernelRidgeCV if count < width else ridge.RidgeCV)(count * PATH, cv=_split(problem))
-    else:
-        model = (kernel_ridge.KernelRidge if count < width else ridge.Ridge)(count * float(problem.l2))
+    kind, targets = kernel_ridge.KernelRidge if count < width else ridge.Ridge, problem.targets - mean
+
+    def slopes(inputs: Tensor, columns: Tensor, penalties: Any) -> Tensor:
+        model = kind(len(inputs) * penalties).fit(inputs, columns)
+        return inputs.T @ model.dual_coef_.to(inputs) if count < width else model.coef_.to(inputs)
 
     def fit(inputs: Tensor) -> Tensor:
-        model.fit(inputs, problem.targets - mean)
-        slopes = model.dual_coef_.to(inputs) @ inputs if count < width else model.coef_.to(inputs)
-        return torch.cat([slopes, mean[None]])[None]
+        l2 = problem.l2
+        if l2 == "auto":
+            # A copy of the target for each penalty shares one decomposition. RidgeCV, which is made for thousands of
+            # targets, would build a matrix of held-out by fitted rows for each penalty.
+            kept, held = problem.validation_split()
+            path = slopes(inputs[kept], targets[kept, None].repeat(1, len(PATH)), PATH)
+            l2 = PATH[int((inputs[held] @ path - targets[held, None]).square().sum(0).argmin())]
+        return torch.cat([slopes(inputs, targets, float(l2)), mean[None]])[None]
 
     return _cell_by_cell(problem, fit)
 

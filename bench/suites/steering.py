@@ -55,12 +55,14 @@ def ten_samples(case: str, device: torch.device, name: str = defaults.MODEL) -> 
         yield Row(case, "lingprobe, fp32, the command from start to end", seconds, megabytes=megabytes)
         yield steering.unsteered(case, 10)
     yield steering.published(case, 10)
+    yield steering.batched(case, 10)
 
 
 def samples(count: int, case: str, device: torch.device) -> Iterator[Row]:
     steering = _military(defaults.MODEL, device)
     yield from (steering.ours(case, dtype, count, PUBLISHED) for dtype in _DTYPES)
     yield steering.published(case, count)
+    yield steering.batched(case, count)
 
 
 def long_prompt(case: str, device: torch.device) -> Iterator[Row]:
