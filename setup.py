@@ -10,9 +10,9 @@ setup(
     package_dir={"lingprobe": "lingprobe", "lingprobe_kernels": "kernels/lingprobe_kernels"},
     package_data={
         "lingprobe": ["py.typed"],
-        "lingprobe.corpus": ["sample.conllu"],
+        "lingprobe.data": ["sample.conllu"],
         "lingprobe.probing": ["valence/*.txt"],
-        "lingprobe.report.html": ["templates/*"],
+        "lingprobe.report": ["templates/*"],
         "lingprobe.steering": ["topics/*.txt", "trained_heads/*.safetensors"],
         "lingprobe_kernels": ["py.typed"],
     },

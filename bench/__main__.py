@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from bench.rows import RESULTS, device_name, run_cases, versions
-from lingprobe.models.loading import resolve_device
+from lingprobe.utils.devices import resolve_device
 
 SUITES = (
     "machine",

@@ -11,12 +11,10 @@ from bench.peers.extraction import plain_activations
 from bench.problems import Problem
 from bench.timing import Timing, shared_folder, timed
 from lingprobe import defaults
-from lingprobe.models.anatomy import find_anatomy
-from lingprobe.models.language_model import open_model
-from lingprobe.models.loading import load_pretrained
-from lingprobe.probing.labels import TaskOptions
-from lingprobe.probing.material import Files, Material
-from lingprobe.probing.tasks import Examples, build_task
+from lingprobe.models.loading import load_pretrained, open_model
+from lingprobe.models.spec import find_anatomy
+from lingprobe.probing.dataset import Files, Material
+from lingprobe.probing.tasks import Examples, TaskOptions, build_task
 
 GRIDS = {"layers": 13, "heads": 144}
 

@@ -18,8 +18,8 @@ from pandas import DataFrame
 
 from bench.timing import ROOT
 from lingprobe import defaults, probe
-from lingprobe.models.language_model import open_model
-from lingprobe.probing.material import Sequences
+from lingprobe.models.loading import open_model
+from lingprobe.probing.dataset import Sequences
 
 EXAMPLE = ROOT / "examples/slot_stack.py"
 _TIKTOKEN_SOURCE = "https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/"
@@ -38,7 +38,7 @@ def prepare_example(folder: Path, steps: int) -> tuple[dict[str, str], Path]:
         sys.executable,
         str(EXAMPLE),
         f"--steps={steps}",
-        *map(str, sorted(ROOT.glob("tools/sample_text/*.txt"))),
+        *map(str, sorted(ROOT.glob("examples/sample_text/*.txt"))),
     ]
     subprocess.run(command, env=os.environ | environment, check=True)
     return environment, folder / "latest.pt"

@@ -10,7 +10,7 @@ from pandas import DataFrame
 
 from bench.rows import OURS, RESULTS, read_rows
 from bench.timing import ROOT
-from lingprobe.files import drafted
+from lingprobe.utils.files import drafted
 
 PAGES = sorted(ROOT.glob("docs/*.md"))
 _PLOT = ROOT / "docs/speed.png"

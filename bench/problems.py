@@ -8,7 +8,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from lingprobe.solvers.holdout import VALIDATION_SHARE, hold_out
+from lingprobe.linear.grid import VALIDATION_SHARE, hold_out
 
 L2 = 1e-3
 PATH = numpy.logspace(-5, 2, 15)

@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from lingprobe.corpus.conllu import SAMPLE_CORPUS, read_conllu
+from lingprobe.data.conllu import SAMPLE_CORPUS, read_conllu
 
 CAUSAL = ("gpt2", "gpt_neox", "llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text")
 ENCODERS = ("bert", "roberta", "distilbert")

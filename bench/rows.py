@@ -12,7 +12,7 @@ import pandas
 import torch
 
 import lingprobe
-from lingprobe.files import drafted
+from lingprobe.utils.files import drafted
 
 OURS = "lingprobe"
 RESULTS = Path(__file__).with_name("results.csv")

@@ -7,13 +7,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from lingprobe.corpus.sentence import Word
-from lingprobe.models.encoding import RowSource
-from lingprobe.probing.bootstrap import Bootstrap, interval
-from lingprobe.probing.labels import TaskOptions
-from lingprobe.probing.scores import Cell, Outcome, Score
-from lingprobe.probing.tasks import build_task
-from lingprobe.solvers.settings import Settings
+from lingprobe.data.sentence import Word
+from lingprobe.linear.grid import SolverSettings
+from lingprobe.models.tokenization import RowSource
+from lingprobe.probing.statistics import Bootstrap, Cell, Outcome, Score, interval
+from lingprobe.probing.tasks import TaskOptions, build_task
 
 METRICS = ("accuracy", "balanced accuracy", "R²", "Spearman", "paired difference")
 _WORDS = 8
@@ -66,7 +64,7 @@ def scores_of_heads(values: Tensor, labels: Tensor) -> list[Score]:
     split = len(labels) * 2 // 3
     task = build_task("pos", sources[:split], sources[split:], TaskOptions(0.15))
     bootstrap = Bootstrap(len(labels) // 3 // _WORDS, 400, 0)
-    probes = task.fit(values[:split], Settings(0.01, "torch", validate=True))
+    probes = task.fit(values[:split], SolverSettings(0.01, "torch", validate=True))
     cells = [Cell(1, head + 1) for head in range(values.shape[1])]
     outcome = Outcome(cells, task.evaluate(probes, values[split:], bootstrap), {"validation": probes.validation})
     scores = outcome.scores("pos", "probe", test=partial(bootstrap.p_values, task.chance(bootstrap)))

@@ -9,7 +9,7 @@ from bench import original_script, simulations
 from bench.rows import device_name, versions
 from bench.timing import shared_folder
 from lingprobe import defaults
-from lingprobe.models.loading import resolve_device
+from lingprobe.utils.devices import resolve_device
 
 
 def original() -> None:

@@ -12,7 +12,7 @@ from lingprobe import SoftmaxProbe
 
 NAME = "distilbert/distilgpt2"
 model, tokenizer = AutoModel.from_pretrained(NAME), AutoTokenizer.from_pretrained(NAME)
-text = (Path(__file__).parents[1] / "tools/sample_text/news.txt").read_text(encoding="utf-8")
+text = (Path(__file__).parent / "sample_text/news.txt").read_text(encoding="utf-8")
 tokens = torch.tensor(tokenizer.encode(text, verbose=False)[: 16 * 64]).view(16, 64)
 
 # What enters each attention's output projection: for each layer, [batch, position, heads × width].

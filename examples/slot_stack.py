@@ -3,7 +3,7 @@
 There is no residual stream. Each attention layer writes a slot of its own, and the feed-forward layer after it
 reads all the slots so far. Run this file to make token shards from plain text and to train on them:
 
-    python examples/slot_stack.py tools/sample_text/*.txt
+    python examples/slot_stack.py examples/sample_text/*.txt
 """
 
 import argparse

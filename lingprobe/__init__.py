@@ -3,21 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lingprobe.errors import InputError
+from lingprobe.utils.errors import InputError
 
 if TYPE_CHECKING:
     from lingprobe.api import probe
-    from lingprobe.estimators.drop_in import fit_probe
-    from lingprobe.estimators.ridge import RidgeProbe
-    from lingprobe.estimators.softmax import SoftmaxProbe
-    from lingprobe.probing.probes import Probes
-    from lingprobe.report.html.sample_page import SamplePage
+    from lingprobe.drop_in import fit_probe, perturb_past
+    from lingprobe.linear.estimators import RidgeProbe, SoftmaxProbe
+    from lingprobe.probing.probes import Probes, best_heads
     from lingprobe.report.report import Report
-    from lingprobe.steering.chosen_heads import best_heads
-    from lingprobe.steering.drop_in import perturb_past
+    from lingprobe.report.samples import SamplePage
+    from lingprobe.steering.classifier import AttributeHead, train_head
     from lingprobe.steering.evaluation import Evaluator
-    from lingprobe.steering.head_training import train_head
-    from lingprobe.steering.heads import AttributeHead
     from lingprobe.steering.samples import Sample
     from lingprobe.steering.steerer import Steerer
 
@@ -42,20 +38,20 @@ __all__ = [
 
 # Imported on first use, so that `lingprobe --help` does not wait for torch.
 _HOMES = {
-    "AttributeHead": "steering.heads",
+    "AttributeHead": "steering.classifier",
     "Evaluator": "steering.evaluation",
-    "best_heads": "steering.chosen_heads",
-    "train_head": "steering.head_training",
-    "Sample": "steering.samples",
-    "SamplePage": "report.html.sample_page",
-    "Steerer": "steering.steerer",
-    "perturb_past": "steering.drop_in",
     "Probes": "probing.probes",
     "Report": "report.report",
-    "RidgeProbe": "estimators.ridge",
-    "SoftmaxProbe": "estimators.softmax",
-    "fit_probe": "estimators.drop_in",
+    "RidgeProbe": "linear.estimators",
+    "Sample": "steering.samples",
+    "SamplePage": "report.samples",
+    "SoftmaxProbe": "linear.estimators",
+    "Steerer": "steering.steerer",
+    "best_heads": "probing.probes",
+    "fit_probe": "drop_in",
+    "perturb_past": "drop_in",
     "probe": "api",
+    "train_head": "steering.classifier",
 }
 
 

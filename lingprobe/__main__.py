@@ -1,9 +1,15 @@
-"""The process that `lingprobe` and `python -m lingprobe` start."""
+"""The process that `lingprobe` and `python -m lingprobe` start. Ctrl-C ends it tidily, wherever it strikes."""
 
+import _thread
 import io
+import signal
 import sys
+import threading
+import time
+from collections.abc import Callable
 
-from lingprobe.cli.interruption import exit_status
+_INTERRUPTED = 130
+_SECONDS_BETWEEN_TRIES = 0.25
 
 
 def run() -> int:
@@ -16,6 +22,49 @@ def _command() -> int:
     from lingprobe.cli.main import main  # only now, so that Ctrl-C is handled during the import too
 
     return main()
+
+
+def exit_status(work: Callable[[], int]) -> int:
+    """For a whole process, whose handlers it takes over.
+
+    A library that is being imported, or a compiler's callback, may swallow KeyboardInterrupt, print it, or turn
+    it into another error. So it is raised until the work has ended, and whatever comes of it is not shown.
+    """
+    pressed = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal pressed
+        if not pressed:
+            pressed = True
+            sys.excepthook, sys.unraisablehook = (lambda *_: None), (lambda _: None)
+            threading.Thread(target=_insist, daemon=True).start()
+        if not _is_cleaning_up():
+            raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as it is in a shell's background job
+        signal.signal(signal.SIGINT, interrupt)
+    try:
+        try:
+            return work()
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+    except BaseException:
+        if pressed:
+            return _INTERRUPTED
+        raise
+
+
+def _insist() -> None:
+    while True:
+        time.sleep(_SECONDS_BETWEEN_TRIES)
+        _thread.interrupt_main()
+
+
+def _is_cleaning_up() -> bool:
+    error = sys.exception()
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
 
 
 if __name__ == "__main__":

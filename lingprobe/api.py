@@ -1,33 +1,31 @@
 """`probe`: the main job in one call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
 
 from lingprobe import defaults
-from lingprobe.activations.archive import Resources
 from lingprobe.activations.budget import parse_size
-from lingprobe.backend import operations_for
-from lingprobe.corpus.alignment import POOLS
-from lingprobe.corpus.formats import is_labelled
-from lingprobe.errors import InputError, require_choice
-from lingprobe.files import require_writable
-from lingprobe.models.language_model import ModelSource, device_for, open_model
-from lingprobe.models.loading import DeviceMap
-from lingprobe.models.model_file import is_model_file
-from lingprobe.models.signature import Signature, model_signatures
-from lingprobe.probing.ablation import LOSS_TASK
-from lingprobe.probing.labels import TaskOptions
-from lingprobe.probing.material import Files, Sequences
-from lingprobe.probing.patching import PATCHED_TASK
-from lingprobe.probing.plan import Heads, Plan, names, parse_heads
-from lingprobe.probing.study import run_study
-from lingprobe.progress import hidden_progress, shown_progress
-from lingprobe.report.folder import require_report_folder
-from lingprobe.report.report import Report
-from lingprobe.solvers.settings import Settings
-from lingprobe.team import team_for
+from lingprobe.activations.loader import Resources
+from lingprobe.data import is_labelled
+from lingprobe.data.sentence import POOLS
+from lingprobe.linear.grid import SolverSettings
+from lingprobe.models.identity import Signature, model_signatures
+from lingprobe.models.interventions import Heads, parse_heads
+from lingprobe.models.loading import DeviceMap, ModelSource, device_for, open_model
+from lingprobe.models.slot_stack import is_model_file
+from lingprobe.probing.causal import LOSS_TASK, PATCHED_TASK
+from lingprobe.probing.dataset import Files, Sequences
+from lingprobe.probing.pipeline import run_study
+from lingprobe.probing.study import Plan
+from lingprobe.probing.tasks import TaskOptions
+from lingprobe.report.report import Report, require_report_folder
+from lingprobe.utils.devices import operations_for
+from lingprobe.utils.distributed import team_for
+from lingprobe.utils.errors import InputError, require_choice
+from lingprobe.utils.files import require_writable
+from lingprobe.utils.terminal import hidden_progress, shown_progress
 from lingprobe_kernels import fitting_device
 
 
@@ -77,16 +75,16 @@ def probe(
     team = team_for(distributed)  # first, so that no rank waits for one that has given up
     # Whatever can be refused is refused before the model loads.
     (ablated, sweep), (patched, _) = parse_heads("ablate", ablate), parse_heads("patch", patch)
-    asked = names((["label"] if is_labelled(data) else defaults.TASKS) if tasks is None else tasks)
+    asked = _names((["label"] if is_labelled(data) else defaults.TASKS) if tasks is None else tasks)
     implied = {"valence": valence, "structure": struct, PATCHED_TASK: patched}
     plan = Plan(
-        tasks=names(asked + [task for task, option in implied.items() if option]),
+        tasks=_names(asked + [task for task, option in implied.items() if option]),
         options=TaskOptions(ambig_min, valence),
         layers=layers,
         heads=heads,
-        settings=Settings(l2, backend, seed, epochs),
+        settings=SolverSettings(l2, backend, seed, epochs),
         resamples=resamples,
-        controls=names(defaults.CONTROLS if controls is True else controls or ()),
+        controls=_names(defaults.CONTROLS if controls is True else controls or ()),
         ablated=ablated,
         sweep=sweep,
         ablation_mode=ablate_mode,
@@ -142,3 +140,8 @@ def _corpus(
     if seqs is not None:
         raise InputError("seqs counts a slot-stack model's own sequences: give it with a FILE.py model and no data")
     return Files(data, test, plan.tasks, spacy_model)
+
+
+def _names(listed: str | Iterable[str]) -> list[str]:
+    """From a list, or from names joined by commas. Each comes once."""
+    return list(dict.fromkeys(filter(None, map(str.strip, listed.split(","))) if isinstance(listed, str) else listed))

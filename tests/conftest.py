@@ -131,7 +131,7 @@ def english_spacy():
 @pytest.fixture(scope="session")
 def treebank(tmp_path_factory):
     """The training and the test file of a small part of the sample."""
-    from lingprobe.corpus.conllu import SAMPLE_CORPUS
+    from lingprobe.data.conllu import SAMPLE_CORPUS
 
     blocks, folder = SAMPLE_CORPUS.read_text(encoding="utf-8").split("\n\n"), tmp_path_factory.mktemp("treebank")
     for name, part in {"train": blocks[:900:5], "test": blocks[1:900:15]}.items():

@@ -5,7 +5,7 @@ import sys
 
 import pandas
 
-from lingprobe.activations import extraction
+from lingprobe.activations import loader
 
 KEY = ["task", "condition", "layer", "head", "metric"]
 EVERYTHING = {"controls": True, "ablate": ["1,2", "all"], "ablate_mode": "mean", "patch": ["1,1", "2,3"]}
@@ -31,11 +31,11 @@ def environment(**more):
 
 def watch_reading(monkeypatch):
     """A list that gets the sites of each chunk that goes through the model."""
-    calls, capture = [], extraction.capture_into
+    calls, capture = [], loader.capture_into
 
     def watched(model, anatomy, windows, stores, *more):
         calls.append(sorted(map(str, stores)))
         capture(model, anatomy, windows, stores, *more)
 
-    monkeypatch.setattr(extraction, "capture_into", watched)
+    monkeypatch.setattr(loader, "capture_into", watched)
     return calls

@@ -27,7 +27,7 @@ INSTALLS_OR_TESTS = re.compile(r"pip |ruff |python -m (spacy|pytest)")  # .ci/ru
 def test_commands_and_snippets_run(page, tmp_path, monkeypatch, request, hub):
     text, run_all = page.read_text(encoding="utf-8"), bool(os.environ.get("LINGPROBE_SLOW_DOCS"))
     treebanks = request.getfixturevalue("shared").glob("data/ud/*") if run_all else []
-    for path in ROOT / "examples", ROOT / "tools", ROOT / "bench", *treebanks:
+    for path in ROOT / "examples", ROOT / "bench", *treebanks:
         (tmp_path / path.name).symlink_to(path)
     monkeypatch.chdir(tmp_path)
     names = {}

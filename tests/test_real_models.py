@@ -10,10 +10,10 @@ from tiny_models import sample_sentences
 
 from bench import original_script
 from lingprobe import RidgeProbe, SoftmaxProbe, defaults, probe
-from lingprobe.corpus.conllu import read_conllu
+from lingprobe.data.conllu import read_conllu
 from lingprobe.models.capture import capture
-from lingprobe.models.encoding import encode
-from lingprobe.models.language_model import open_model
+from lingprobe.models.loading import open_model
+from lingprobe.models.tokenization import encode
 from lingprobe_kernels import backends
 
 GPT2 = "openai-community/gpt2"

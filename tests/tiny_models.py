@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedTokenizerFast
 
-from lingprobe.corpus.conllu import SAMPLE_CORPUS, read_conllu
+from lingprobe.data.conllu import SAMPLE_CORPUS, read_conllu
 
 VOCABULARY = 600
 _USUAL = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 40}

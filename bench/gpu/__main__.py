@@ -28,7 +28,10 @@ LIMITS = {
     "job": 50,
 }
 _DRY_RUN_LIMIT = 300
-_KERNEL_TESTS = [f"tests/test_{name}.py" for name in ("operations", "steering_operations", "solvers")]
+_KERNEL_TESTS = [
+    f"tests/{name}.py"
+    for name in ("kernels/test_operations", "kernels/test_steering_operations", "linear/test_solvers")
+]
 
 
 def main(arguments: list[str] | None = None) -> int:

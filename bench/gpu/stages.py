@@ -16,7 +16,7 @@ from bench.rows import OURS, Cases, Row, run_cases
 from bench.suites import kernels, machine
 from bench.suites.kernels import Sized, attention, kv_step, moments, ridge_path, softmax_pass, steering_loss
 from bench.timing import timed
-from lingprobe.models.loading import resolve_device
+from lingprobe.utils.devices import resolve_device
 from lingprobe_kernels import operations
 
 # 32 layers of 32 heads, and GPT-2 medium.
@@ -128,7 +128,7 @@ def job_cases(device: torch.device, toy: bool) -> Cases:
     """`probe` with its defaults, on the built-in sample and a GPT-2 with random weights."""
     from bench.random_models import random_model, word_tokenizer
     from lingprobe import probe
-    from lingprobe.corpus.conllu import SAMPLE_CORPUS
+    from lingprobe.data.conllu import SAMPLE_CORPUS
 
     pair = random_model("gpt2", *((1, 64) if toy else (12, 768)), device), word_tokenizer()
     options: dict[str, Any] = {"tasks": "depth", "layers": [], "l2": 1, "resamples": 0} if toy else {}

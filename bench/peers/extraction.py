@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lingprobe.models.anatomy import Anatomy
-from lingprobe.models.encoding import EncodedText
+from lingprobe.models.spec import Anatomy
+from lingprobe.models.tokenization import EncodedText
 
 _BATCH_SENTENCES = 32
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from lingprobe.linear.structural import RANK
 from lingprobe.probing.structure import TreeTask
-from lingprobe.solvers.structural import RANK
 
 _EPOCHS, _BATCH_SENTENCES = 8, 20
 

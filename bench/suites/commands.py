@@ -9,7 +9,7 @@ import torch
 from bench.rows import OURS, Cases, Row
 from bench.timing import timed_python
 from lingprobe import defaults
-from lingprobe.corpus.conllu import SAMPLE_CORPUS
+from lingprobe.data.conllu import SAMPLE_CORPUS
 
 _LOADING = "import transformers as t; t.AutoTokenizer.from_pretrained({0!r}); t.AutoModel.from_pretrained({0!r})"
 

@@ -11,11 +11,11 @@ from bench.rows import OURS, Cases, Row
 from bench.steering_contest import PUBLISHED, Steering
 from bench.timing import timed
 from lingprobe import defaults
-from lingprobe.corpus.conllu import SAMPLE_CORPUS, read_conllu
-from lingprobe.models.anatomy import find_anatomy
+from lingprobe.data.conllu import SAMPLE_CORPUS, read_conllu
 from lingprobe.models.capture import capture
-from lingprobe.models.encoding import encode
-from lingprobe.models.language_model import open_model
+from lingprobe.models.loading import open_model
+from lingprobe.models.spec import find_anatomy
+from lingprobe.models.tokenization import encode
 
 _LAYERS, _WIDTH, _SENTENCES = 4, 768, 96
 

@@ -11,7 +11,7 @@ import torch
 from bench import ewt
 from bench.rows import OURS, Cases, Row
 from bench.timing import timed_python
-from lingprobe.activations.shelves import scratch_folder
+from lingprobe.activations.store import scratch_folder
 
 _KEY = ["task", "condition", "layer", "head", "metric"]
 _TWO_RANKS = "torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 -m"

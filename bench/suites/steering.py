@@ -12,10 +12,10 @@ from bench.rows import Cases, Row
 from bench.steering_contest import PUBLISHED, STRENGTH, Steering
 from bench.timing import shared_folder, timed_python
 from lingprobe import defaults
-from lingprobe.corpus.conllu import SAMPLE_CORPUS, read_conllu
+from lingprobe.data.conllu import SAMPLE_CORPUS, read_conllu
 from lingprobe.models.loading import load_pretrained
 from lingprobe.steering.bags import entry_pattern, read_bags
-from lingprobe.steering.heads import built_in_heads
+from lingprobe.steering.classifier import built_in_heads
 
 _PROMPT, _DTYPES = "The potato", ("fp32", "bf16")
 

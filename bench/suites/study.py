@@ -17,23 +17,20 @@ from bench.peers.structural import adam_loop
 from bench.rows import OURS, Cases, Row
 from bench.timing import shared_folder, timed
 from lingprobe import defaults
-from lingprobe.corpus.conllu import SAMPLE_CORPUS, read_conllu
-from lingprobe.corpus.labelled import read_labelled
-from lingprobe.models.batches import Batch
-from lingprobe.models.capture import capture
-from lingprobe.models.causal_model import open_causal_model
-from lingprobe.models.encoding import encode
+from lingprobe.data.conllu import SAMPLE_CORPUS, read_conllu
+from lingprobe.data.labelled import read_labelled
+from lingprobe.decoding.decoder import open_causal_model
+from lingprobe.linear.grid import SolverSettings
+from lingprobe.linear.structural import DISTANCE, fit_maps
+from lingprobe.models.capture import Batch, capture
 from lingprobe.models.interventions import Head, replacing, run_variants
-from lingprobe.models.language_model import open_model
-from lingprobe.probing.bootstrap import Bootstrap
-from lingprobe.probing.labels import TaskOptions
-from lingprobe.probing.material import Files
+from lingprobe.models.loading import open_model
+from lingprobe.models.tokenization import encode
+from lingprobe.probing.dataset import Files
+from lingprobe.probing.statistics import Bootstrap
 from lingprobe.probing.structure import TreeProbes, build_tree_task, chain
-from lingprobe.probing.tasks import build_task
-from lingprobe.solvers.settings import Settings
-from lingprobe.solvers.structural import DISTANCE, fit_maps
-from lingprobe.steering.head_fitting import fit_head
-from lingprobe.steering.head_training import text_states
+from lingprobe.probing.tasks import TaskOptions, build_task
+from lingprobe.steering.classifier import fit_head, text_states
 
 
 def cases(device: torch.device) -> Cases:
@@ -114,8 +111,8 @@ def structure(case: str, device: torch.device) -> Iterator[Row]:
         return Row(case, method, seconds, score=uuas[1], note=", ".join(f"{name} {own:.3f}" for name, own in others))
 
     methods: dict[str, Callable[[], TreeProbes]] = {
-        OURS: lambda: distance_alone(fit_maps(train, kept, held, [DISTANCE], Settings())[0].weights),
-        f"{OURS}, with the depth probe": partial(task.fit, train, Settings()),
+        OURS: lambda: distance_alone(fit_maps(train, kept, held, [DISTANCE], SolverSettings())[0].weights),
+        f"{OURS}, with the depth probe": partial(task.fit, train, SolverSettings()),
         "Adam loop": lambda: distance_alone(adam_loop(task, train[:, 0])[None]),
     }
     for method, fit in methods.items():

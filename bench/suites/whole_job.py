@@ -16,7 +16,7 @@ from bench.rows import OURS, Cases, Row
 from bench.timing import shares, timed, timed_python
 from lingprobe import defaults
 from lingprobe.models.capture import capture
-from lingprobe.models.language_model import open_model
+from lingprobe.models.loading import open_model
 
 _WHOLE, _READING = "the whole job", "reading the text"
 # Its work is the same for every cell.

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from lingprobe.errors import InputError
-from lingprobe.solvers.features import GPU_SCRATCH
-from lingprobe.team import Team
+from lingprobe.linear.grid import GPU_SCRATCH
+from lingprobe.utils.distributed import Team
+from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST, free_bytes
 
 _SAFE_SHARE = 0.6

@@ -9,34 +9,22 @@ from contextlib import redirect_stderr, redirect_stdout
 from typing import Any, NoReturn
 
 from lingprobe import __version__
-from lingprobe.cli import apply, evaluate, probe, steer, train_head
-from lingprobe.errors import InputError
-from lingprobe.launch import is_follower, is_one_of_several
-from lingprobe.printable import printable
-from lingprobe.streams import discard_rest, lenient
+from lingprobe.cli import probe, steer
+from lingprobe.utils.errors import InputError
+from lingprobe.utils.terminal import discard_rest, is_follower, is_one_of_several, lenient, printable
 
+_COMMANDS = {
+    "probe": (probe.configure_probe, "fit linear probes on every layer and attention head"),
+    "apply": (probe.configure_apply, "label new text with saved probes"),
+    "steer": (steer.configure_steer, "generate text steered toward a topic or a class (PPLM)"),
+    "train-head": (steer.configure_train_head, "train an attribute head, for steering, on labelled texts"),
+    "evaluate": (
+        steer.configure_evaluate,
+        "measure control and fluency of steered samples, beside matching plain ones",
+    ),
+}
 _OUT_OF_GPU_MEMORY = "the GPU ran out of memory; free some, or use a 16-bit --dtype, a smaller model or --device cpu"
 _OUT_OF_HOST_MEMORY = "the machine ran out of memory; free some, or use a 16-bit --dtype, a smaller model or less text"
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message} (see {self.prog} --help)")
-
-
-def command_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="lingprobe", description="Probe and steer language models.")
-    parser.add_argument("--version", action="version", version=f"lingprobe {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in {
-        "probe": probe,
-        "apply": apply,
-        "steer": steer,
-        "train-head": train_head,
-        "evaluate": evaluate,
-    }.items():
-        command.configure(commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY))
-    return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -60,6 +48,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def command_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="lingprobe", description="Probe and steer language models.")
+    parser.add_argument("--version", action="version", version=f"lingprobe {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (configure, summary) in _COMMANDS.items():
+        configure(commands.add_parser(name, help=summary, description=summary))
+    return parser
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
 def _say(kind: str, message: object) -> None:
     print(f"lingprobe: {kind}: {printable(str(message))}", file=sys.stderr)
 
@@ -67,9 +69,9 @@ def _say(kind: str, message: object) -> None:
 def _run(options: dict[str, Any]) -> None:
     run = options.pop("run")
     # With no file to write, the work may as well end when its reader does.
-    writes_files = run is probe.run or options.get("out") or options.get("html")
+    writes_files = run is probe.run_probe or options.get("out") or options.get("html")
     with redirect_stdout(lenient(sys.stdout) if writes_files or sys.stdout is None else sys.stdout):
-        if is_one_of_several() and run in (probe.run, steer.run, evaluate.run):
+        if is_one_of_several() and run in (probe.run_probe, steer.run_steer, steer.run_evaluate):
             _run_as_a_rank(run, options)
         else:
             run(**options)
@@ -77,7 +79,7 @@ def _run(options: dict[str, Any]) -> None:
 
 
 def _run_as_a_rank(run: Callable[..., None], options: dict[str, Any]) -> None:
-    from lingprobe.team import team_for
+    from lingprobe.utils.distributed import team_for
 
     team = team_for(distributed=True)  # first, so that no rank waits for one that has given up
     if not (options.get("no_cuda") or options.get("device_map")):

@@ -1,4 +1,4 @@
-"""`lingprobe probe`"""
+"""The commands for probing: `lingprobe probe` and `lingprobe apply`."""
 
 import argparse
 import itertools
@@ -7,20 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lingprobe import defaults
-from lingprobe.cli.shared_options import add_machine_options, penalty
-from lingprobe.files import new_folder, require_writable
-from lingprobe.launch import is_follower
-from lingprobe.printable import printable
+from lingprobe.cli import add_device_options, add_machine_options, penalty
+from lingprobe.utils.files import new_folder, require_writable, require_writable_file
+from lingprobe.utils.terminal import is_follower, printable
 
 if TYPE_CHECKING:
     from lingprobe.report.report import Report
 
-SUMMARY = "fit linear probes on every layer and attention head"
 _DEFAULT_FOLDER = "lingprobe-results"
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=run)
+def configure_probe(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run_probe)
     _add_inputs(parser.add_argument_group("model and text"))
     _add_probes(parser.add_argument_group("probes"))
     _add_checks(parser.add_argument_group("controls and causal checks"))
@@ -113,7 +111,7 @@ def _add_resources(group: Any) -> None:
     )
 
 
-def run(layers: list[list[int] | None] | None, out: str | None, **options: Any) -> None:
+def run_probe(layers: list[list[int] | None] | None, out: str | None, **options: Any) -> None:
     from lingprobe.activations.budget import keep_few_shapes
     from lingprobe.api import probe
 
@@ -150,3 +148,32 @@ def _save_in_a_new_folder(report: "Report") -> Path:
     with new_folder(map(Path, names)) as folder:
         report.save(folder)
     return folder
+
+
+def configure_apply(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run_apply)
+    add = parser.add_argument
+    add("probes", metavar="PROBES", help="a folder that `lingprobe probe` wrote, or its probes.safetensors")
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
+    source("--text", action="append", help="the text itself; may be repeated")
+    source("--data", metavar="FILE", help="plain text (.txt) or CoNLL-U; for label probes, a text on each line")
+    add("--layer", type=int, metavar="K", help="default: each task's best on held-out training rows")
+    add("--head", type=int, metavar="H", help="a head of that layer (default: the whole layer)")
+    add("--model", metavar="M", help="default: the hub name or folder that the probes were fitted on")
+    add_source_options(parser)
+    add("--out", type=Path, metavar="FILE", help="write CSV (default: print a table)")
+    add_device_options(parser)
+
+
+def run_apply(probes: str, out: Path | None, **options: Any) -> None:
+    if out is not None:
+        require_writable_file(out, [probes, options["data"], options["model"], options["ckpt"]])
+    from lingprobe.probing.probes import Probes
+    from lingprobe.report.terminal import save_predictions, show_predictions
+
+    table = Probes.load(probes).apply(**options)
+    if out is None:
+        show_predictions(table)
+    else:
+        save_predictions(table, out)
+        print(f"Wrote {len(table):,} rows to {printable(str(out))}")

@@ -1,37 +1,56 @@
-"""`lingprobe steer`"""
+"""The commands for steering: `lingprobe steer`, `lingprobe evaluate` and `lingprobe train-head`."""
+
+from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Callable
-from functools import partial
+from dataclasses import asdict, fields
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lingprobe.cli.generation import Generation, add_generation_options
-from lingprobe.errors import InputError
-from lingprobe.steering.samples import Sample, opening, save_samples
+from lingprobe import __version__, defaults
+from lingprobe.cli import add_machine_options, penalty
+from lingprobe.steering.bags import TOPICS, merged, read_bags
+from lingprobe.steering.samples import FORMAT_VERSION, Sample, load_samples, opening, save_samples
+from lingprobe.steering.settings import WINDOWS, WITH_STRENGTH, Settings
+from lingprobe.utils.errors import InputError
+from lingprobe.utils.files import read_lines, require_writable_file, write_whole
+from lingprobe.utils.terminal import hidden_progress, is_follower, printable, shown_progress
 
-SUMMARY = "generate text steered toward a topic or a class (PPLM)"
+if TYPE_CHECKING:
+    from lingprobe.steering.steerer import Steerer
+
 _LOOPING_BELOW = 0.5  # of distinct trigrams
 
+_SENTIMENT_POLES = {"0": "positive", "1": "negative", "2": "positive", "3": "negative"}
+# The options of `steer` that also say what to measure, or where.
+_FOR_SCORING = {"bag_of_words", "avoid", "discrim", "class_label", "device", "dtype", "no_cuda", "verbosity"}
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=run)
+_VERBOSITIES = ("quiet", "regular", "verbose", "very_verbose")
+_FILES = ("prompts", "discrim", "discrim_weights", "discrim_meta", "samples")
+_FILE_LISTS = ("bag_of_words", "avoid", "held_out")
+_ATTRIBUTE_OPTIONS = ("bag_of_words", "avoid", "discrim", "discrim_weights", "discrim_meta", "top_heads", "heads_task")
+
+
+def configure_steer(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run_steer)
     add_generation_options(parser)
     parser.add_argument("--out", metavar="FILE", help="also write the samples as JSON Lines")
     parser.add_argument("--html", metavar="FILE", help="also write a page with plain and steered text side by side")
     parser.add_argument("--colorama", action="store_true", help="colour the words of the bags")
 
 
-def run(**options: Any) -> None:
+def run_steer(**options: Any) -> None:
     job = Generation(options)
     if options["strength"] and not job.is_steered:
         raise InputError("--strength needs something to steer by: -B, --avoid or -D")
     job.prepare()
 
-    from lingprobe.progress import hidden_progress, shown_progress
-    from lingprobe.report.provenance import machine_line
-    from lingprobe.report.samples import SamplePrinter
+    from lingprobe.report import machine_line
+    from lingprobe.report.samples import SamplePage, SamplePrinter
 
     settings, used = job.settings, job.used_settings()
     printer = SamplePrinter(job.words if options["colorama"] else [], loss_detail=max(job.verbosity - 1, 0))
@@ -55,8 +74,6 @@ def run(**options: Any) -> None:
     if options["out"] is not None:
         save_samples(Path(options["out"]), samples, used)
     if options["html"] is not None:
-        from lingprobe.report.html.sample_page import SamplePage
-
         SamplePage(samples, options["bag_of_words"], options["avoid"], settings=used).save(options["html"])
     for title, sample in waiting:
         printer.start(title, opening(sample.prompt, sample.chat) + sample.text)
@@ -65,3 +82,252 @@ def run(**options: Any) -> None:
         print(machine_line(used["backend"], used["device"], used["dtype"]))
     if job.verbosity and not settings.sample and any(sample.distinct(3) < _LOOPING_BELOW for sample in samples):
         print("Greedy text tends to repeat itself; add --sample for more varied text.", file=sys.stderr)
+
+
+def configure_evaluate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--samples", metavar="FILE", help="score this file from `steer --out`, and generate nothing")
+    add("--held_out", "--held-out", action=Joined, metavar="BAGS", help="related words that are not in the bags")
+    add("--judge", metavar="M", help=f"gives the perplexity (default: {' or else '.join(defaults.JUDGES)})")
+    add("--classifier", metavar="M", help=f"a text classifier (for -D sentiment: {defaults.SENTIMENT_CLASSIFIER})")
+    add("--label", metavar="CLASS", help="the classifier's class that counts as a hit (default: --class_label)")
+    add("--out", metavar="FILE", help="also write the table as CSV")
+    for_scoring = _FOR_SCORING | set(vars(parser.parse_args([])))
+    add_generation_options(parser)
+    parser.set_defaults(num_samples=20)
+    for_generating = {name: value for name, value in vars(parser.parse_args([])).items() if name not in for_scoring}
+    parser.set_defaults(run=run_evaluate, generation_defaults=for_generating)
+
+
+def run_evaluate(generation_defaults: dict[str, Any], **options: Any) -> None:
+    job = Generation(options)
+    read_bags(options["held_out"])
+    samples = None if options["samples"] is None else load_samples(options["samples"])
+    if samples is None and not job.is_steered:
+        raise InputError("give something to steer by (-B, --avoid or -D), or --samples")
+    if samples and (unused := [name for name, usual in generation_defaults.items() if options[name] != usual]):
+        print(f"lingprobe: --samples generates nothing, so these have no effect: {', '.join(unused)}", file=sys.stderr)
+    if is_follower():  # rank 0 does the scoring
+        if samples is None:
+            job.prepare()
+            _generate(job)
+        return
+
+    from lingprobe.steering.evaluation import Evaluator
+
+    classifier, label = _classifier(options)
+    evaluator = Evaluator(options["judge"], classifier, **job.machine)
+    lists = {name: options[name] for name in ("bag_of_words", "avoid", "held_out")}
+    evaluator.check(**lists, label=label)
+    if samples is None:
+        job.prepare()
+        evaluator.judge_for([job.stand_in()])  # one that cannot be loaded is refused before the work
+    table = evaluator.evaluate(samples or _generate(job), **lists, label=label)
+    if options["out"] is not None:
+        write_whole(Path(options["out"]), table.assign(format_version=FORMAT_VERSION).to_csv().encode())
+    print(table.round(3).astype(object).rename_axis(None).T.to_string())
+    print(f"The perplexity is under {printable(table.attrs['judge'])}.")
+    if options["discrim"] is not None and classifier is None:
+        print("To measure the head's attribute too, give --classifier and --label.")
+
+
+def _classifier(options: dict[str, Any]) -> tuple[str | None, str | None]:
+    classifier, label, steered_to = options["classifier"], options["label"], options["class_label"]
+    if options["discrim"] == "sentiment" and steered_to is not None:
+        # The built-in head has five classes, and most classifiers of sentiment have two.
+        steered_to = _SENTIMENT_POLES.get(steered_to, steered_to.removeprefix("very_"))
+        if steered_to in _SENTIMENT_POLES.values():
+            classifier = classifier or defaults.SENTIMENT_CLASSIFIER
+    if classifier and label is None and steered_to is not None and steered_to.lstrip("-").isdecimal():
+        raise InputError("the head's class numbers need not be the classifier's: give --label")
+    return classifier, steered_to if label is None and classifier else label
+
+
+def _generate(job: Generation) -> list[Sample]:
+    settings, progress = job.settings, shown_progress if job.verbosity else hidden_progress
+    tokens = len(job.prompts) * settings.num_samples * settings.length
+    with progress("Plain samples", tokens) as advance:
+        plain = job.plain(settings.num_samples, on_progress=advance)
+    with progress("Steered samples", tokens * settings.best_of) as advance:
+        return plain + job.steered(on_progress=advance)
+
+
+def configure_train_head(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run_train_head)
+    add = parser.add_argument
+    add("--model", "-M", default=defaults.STEERED_MODEL, metavar="M", help="the model to steer (default: %(default)s)")
+    add("--data", required=True, metavar="FILE", help="label<TAB>text lines, or the same two columns as CSV")
+    add("--test", metavar="FILE", help="texts to measure the accuracy on (default: a fifth of --data)")
+    add("--out", required=True, metavar="FILE", help="the head, as safetensors")
+    add("--classes", type=lambda names: names.split(","), metavar="A,B", help="their order (default: alphabetical)")
+    add("--default_class", "--default-class", metavar="CLASS", help="to steer toward when no class is given")
+    add("--l2", type=penalty, default="auto", metavar="X", help="a penalty, or auto to choose it (default)")
+    add_machine_options(parser)
+    add("--seed", type=int, default=0, help="for the splits (default: 0)")
+
+
+def run_train_head(**options: Any) -> None:
+    from lingprobe.steering.classifier import train_head
+
+    head = train_head(progress=True, **options)
+    print(f"Classes: {printable(', '.join(head.classes))}")
+    print(f"Held-out accuracy: {head.accuracy:.4f}")
+    print(f"Wrote {printable(options['out'])}")
+
+
+class Joined(argparse.Action):
+    """A repeated option adds to its list."""
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, values if earlier is None else f"{earlier};{values}")
+
+
+def add_generation_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--pretrained_model", "-M", "--model", default=defaults.STEERED_MODEL, metavar="M", help="default: %(default)s")
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--cond_text", default="The lake", metavar="TEXT", help="the prompt (default: %(default)s)")
+    source("--prompts", metavar="FILE", help="one prompt on each line")
+    add("--uncond", action="store_true", help="start from no prompt")
+    add("--chat", action="store_true", help="send the prompt as a user's turn, through the model's template")
+    add(
+        "--bag_of_words",
+        "-B",
+        action=Joined,
+        metavar="BAGS",
+        help=f"files or topics, joined by ';'. Topics: {', '.join(TOPICS)}",
+    )
+    add("--avoid", action=Joined, metavar="BAGS", help="files or topics to steer away from")
+    heads = ", ".join(defaults.HEADS)
+    add(
+        "--discrim", "-D", metavar="HEAD", help=f"{heads}, a file from train-head, or generic with the next two options"
+    )
+    add("--discrim_weights", metavar="FILE", help="a state dict with mlp.weight and mlp.bias")
+    add("--discrim_meta", metavar="FILE", help="JSON with class_vocab and default_class")
+    add("--class_label", metavar="CLASS", help="the head's class to steer toward, by name or number")
+    for option in fields(Settings):
+        if facts := option.metadata:
+            flags = ["--best-of", "--best_of"] if option.name == "best_of" else [f"--{option.name}"]
+            default, stated = option.default, "" if option.default is None else " (default: %(default)s)"
+            if option.name in WITH_STRENGTH:
+                default, stated = None, f" (default: {WITH_STRENGTH[option.name]:g}; with stepsize, {default})"
+            add(
+                *flags,
+                type=int if facts["whole"] else float,
+                default=default,
+                metavar="N",
+                help=facts["meaning"] + stated,
+            )
+    add("--window", choices=WINDOWS, default=Settings.window, help="which entries it covers (default: %(default)s)")
+    add("--decay", action="store_true", help="weigh the window's entries from 1/w up to 1")
+    add(
+        "--steer-heads",
+        "--steer_heads",
+        action="extend",
+        nargs="+",
+        metavar="K,H",
+        help="only these heads, or a probe result's best",
+    )
+    add("--top-heads", type=int, metavar="N", help=f"how many of the result's heads (default: {defaults.TOP_HEADS})")
+    add("--heads-task", metavar="TASK", help="the task that ranks them, if the result has several")
+    add("--sample", action="store_true", help="sample, as several samples imply; the default is greedy")
+    add("--ignore_eos", dest="stop_at_eos", action="store_false", help="go on past the end token")
+    add("--verbosity", choices=_VERBOSITIES, default="regular", help="quiet hides progress; verbose adds the losses")
+    add_machine_options(parser)
+    add("--no_cuda", action="store_true", help="the same as --device cpu")
+
+
+class Generation:
+    """Making one refuses whatever can be refused without the model."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._chosen = {option.name: options[option.name] for option in fields(Settings)}
+        self._chosen["sample"] |= options["num_samples"] > 1 or options["best_of"] > 1
+        self.words = merged(read_bags(options["bag_of_words"]))
+        with_bags = bool(self.words or read_bags(options["avoid"]))
+        self.settings, self.prompts = Settings.of(self._chosen, with_bags), _prompts(options)
+        self.is_steered = with_bags or options["discrim"] is not None
+        self.verbosity = 0 if is_follower() else _VERBOSITIES.index(options["verbosity"])
+        if options["no_cuda"] and options["device"] not in (None, "cpu"):
+            raise InputError(f"--no_cuda contradicts --device {options['device']}")
+        self.machine = {"device": "cpu" if options["no_cuda"] else options["device"], "dtype": options["dtype"]}
+        listed = [part.strip() for name in _FILE_LISTS for part in (options.get(name) or "").split(";")]
+        inputs = [*listed, *map(options.get, _FILES), *(options["steer_heads"] or ())]
+        outputs = [Path(options[name]) for name in ("out", "html") if options.get(name) is not None]
+        for output in outputs:
+            require_writable_file(output, inputs)
+        if len(set(map(os.path.realpath, outputs))) < len(outputs):
+            raise InputError("--out and --html name the same file")
+
+    def prepare(self) -> None:
+        """Load the model, and refuse what only it can show to be wrong."""
+        attributes = self._attributes
+        self._steerer.check(self.prompts, **attributes, **self._chosen)
+
+    def plain(self, num_samples: int, **callbacks: Any) -> list[Sample]:
+        counts: dict[str, Any] = {"num_samples": num_samples, "best_of": 1}
+        return self._steerer.generate(self.prompts, **self._chosen | counts, **callbacks)
+
+    def steered(self, **callbacks: Any) -> list[Sample]:
+        return self._steerer.generate(self.prompts, **self._attributes, **self._chosen, **callbacks)
+
+    def stand_in(self) -> Sample:
+        """A sample in the model's tokens, for which nothing is generated."""
+        text = "The lake was calm"
+        return Sample("", text, self._steerer.tokenizer.encode(text, add_special_tokens=False), steered=False)
+
+    def used_settings(self) -> dict[str, Any]:
+        """All that shaped the samples, with each default and each automatic choice as it turned out."""
+        from lingprobe.report import spelled
+        from lingprobe.steering.classifier import head_for
+
+        options, decoder, attributes = self._options, self._steerer._decoder, self._attributes
+        used = {"model": options["pretrained_model"]} | {name: options[name] for name in _ATTRIBUTE_OPTIONS}
+        if attributes["discrim"] is not None:
+            head = head_for(attributes["discrim"], decoder)
+            index = head.class_index(options["class_label"])
+            used["class_label"] = next((name for name, own in head.classes.items() if own == index), index)
+        if heads := attributes["steer_heads"]:
+            used["steer_heads"] = " ".join(own if isinstance(own, str) else "{},{}".format(*own) for own in heads)
+        machine = {"device": decoder.device, "dtype": decoder.dtype, "backend": decoder.operations.name}
+        used |= asdict(self.settings) | {name: spelled(value) for name, value in machine.items()}
+        return {name: value for name, value in used.items() if value is not None} | {"lingprobe": __version__}
+
+    @cached_property
+    def _steerer(self) -> Steerer:
+        from lingprobe.steering.steerer import Steerer
+
+        options = self._options
+        return Steerer(options["pretrained_model"], **self.machine, backend=options["backend"], distributed=True)
+
+    @cached_property
+    def _attributes(self) -> dict[str, Any]:
+        from lingprobe.steering.classifier import open_head
+
+        options = self._options
+        heads, count, task = options["steer_heads"], options["top_heads"], options["heads_task"]
+        if heads and len(heads) == 1 and os.path.exists(heads[0]):
+            from lingprobe.probing.probes import best_heads
+
+            heads = best_heads(heads[0], defaults.TOP_HEADS if count is None else count, task)
+        elif count is not None or task is not None:
+            raise InputError("--top-heads and --heads-task need --steer-heads with the folder of a probe result")
+        return {
+            "bag_of_words": options["bag_of_words"],
+            "avoid": options["avoid"],
+            "discrim": open_head(options["discrim"], options["discrim_weights"], options["discrim_meta"]),
+            "class_label": options["class_label"],
+            "steer_heads": heads,
+        }
+
+
+def _prompts(options: dict[str, Any]) -> list[str]:
+    if options["prompts"] is None:
+        return ["" if options["uncond"] else options["cond_text"]]
+    if options["uncond"]:
+        raise InputError("--uncond and --prompts cannot go together")
+    if not (prompts := read_lines(options["prompts"])):
+        raise InputError(f"{options['prompts']} holds no prompts")
+    return prompts

@@ -1,25 +1,46 @@
-"""What a cache, and the ranks of a job, know a model by: all that it is made of, and its states on a long input."""
+"""Knowing a model again.
 
+A cache, and the ranks of a job, know it by a digest of all that it is made of. Stored probes and classifiers know it by
+a `Signature` of what it computes, on whatever device and in whatever precision and folder.
+"""
+
+import base64
+import hashlib
 import json
+import re
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
+import numpy
 import torch
 from torch import Tensor, nn
 from xxhash import xxh3_128
 
-from lingprobe.models.capture import Site, capture_into
-from lingprobe.models.encoding import Window
-from lingprobe.models.language_model import LanguageModel
-from lingprobe.models.spread import weights_at_hand
+from lingprobe.models.capture import Site, capture_into, watch_layer
+from lingprobe.models.loading import LanguageModel
+from lingprobe.models.slot_stack import SlotStack
+from lingprobe.models.tokenization import Window
+from lingprobe.models.working_copy import weights_at_hand
+from lingprobe.utils.devices import download_together
+from lingprobe.utils.errors import InputError
+from lingprobe_kernels import full_precision
 
 _STRETCHES = 32
 _BESIDE_THE_POINT = ("_name_or_path", "transformers_version", "architectures", "dtype")
 _digests: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
+
+# These are part of the stored formats.
+_TOKENS, _MOST_VOCABULARY, _WHOLE, _CENTRED = 16, 4096, 16, 32
+_TEXT = re.compile(r"([1-9][0-9]{0,3}):([0-9]{1,2}):(-?[0-9]{1,3}):([\w-]{128})", re.ASCII)
+
+# As shares of the states' size. Weights that were rounded to 16 bits move them by about 0.01, and one other block
+# by 0.5 or more. Arithmetic in bf16 moves them by up to 4 of its steps before centring, and on Pythia by 0.3 after.
+_SAME_WEIGHTS, _SAME_MODEL, _ROUNDING_STEPS, _WIDEST = 0.005, 0.1, 8, 0.4
 
 
 def digest(*facts: object) -> str:
@@ -94,3 +115,134 @@ def _weights(module: nn.Module) -> Iterator[Any]:
                 dense = tensor.T if tensor.ndim == 2 and tensor.T.is_contiguous() else tensor
                 yield repr((tensor.shape, dense.shape, tensor.dtype)).encode()
                 yield dense.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Random sums of a model's hidden states on a fixed input. Their distances are close to those of the states."""
+
+    vocabulary: int  # the input has only tokens below this, so that more may be added to the model
+    bits: int  # of the arithmetic's mantissa
+    exponent: int  # of the power of 2 that brings the sums within fp16's range
+    sums: bytes  # fp16: of the states as they are, then less their mean, which hides most differences in GPT-2
+
+    @classmethod
+    def of(cls, states: Tensor, vocabulary: int, dtype: torch.dtype) -> "Signature":
+        # The first token's state is huge in many models, and says little.
+        rows = states.cpu().double().nan_to_num(0, 0, 0).flatten(0, -2).numpy()[1 - _TOKENS :]
+        sums = numpy.concatenate([_random_sums(rows, _WHOLE), _random_sums(rows - rows.mean(0), _CENTRED)])
+        exponent, bits = int(numpy.frexp(abs(sums).max())[1]), round(-numpy.log2(torch.finfo(dtype).eps))
+        return cls(vocabulary, bits, exponent, numpy.ldexp(sums, -exponent).astype("<f2").tobytes())
+
+    @classmethod
+    def parse(cls, text: object) -> "Signature":
+        if not (isinstance(text, str) and (match := _TEXT.fullmatch(text))):
+            raise InputError(f"{text!r} is not a model's signature; copy it whole from the report's page")
+        return cls(int(match[1]), int(match[2]), int(match[3]), base64.urlsafe_b64decode(match[4]))
+
+    def __str__(self) -> str:
+        return f"{self.vocabulary}:{self.bits}:{self.exponent}:{base64.urlsafe_b64encode(self.sums).decode()}"
+
+    def matches(self, other: "Signature", exactly: bool = False) -> bool:
+        """Unless `exactly`, the weights may have been rounded, or tuned so lightly that the states hardly moved."""
+        ours, theirs, norm = self._parts(), other._parts(), numpy.linalg.norm
+        rounding = _ROUNDING_STEPS * 2.0 ** -min(self.bits, other.bits) * norm(ours[0])
+        share = _SAME_WEIGHTS if exactly else _SAME_MODEL
+        return self.vocabulary == other.vocabulary and all(
+            norm(own - its) <= min(share * norm(own) + rounding, _WIDEST * norm(own))
+            for own, its in zip(ours, theirs, strict=True)
+        )
+
+    def _parts(self) -> list[numpy.ndarray]:
+        return numpy.split(numpy.ldexp(numpy.frombuffer(self.sums, "<f2").astype(float), self.exponent), [_WHOLE])
+
+
+class Signatures(NamedTuple):
+    layer: Signature
+    final: Signature  # of a causal model's states after its final norm, as steering sees them; else of the last layer
+
+
+@torch.no_grad()
+def model_signatures(model: LanguageModel, layer: int = 0, like: Signature | None = None) -> Signatures:
+    """From one forward pass, on the input that `like` was made with."""
+    network, anatomy = model.network, model.anatomy
+    vocabulary, tokens = _signature_input(anatomy.vocabulary, anatomy.positions, like)
+    with full_precision(network.device):
+        if anatomy.causal and not isinstance(network, SlotStack):
+            token_ids, states = torch.tensor([tokens], device=network.device), list[Tensor]()
+            with watch_layer(anatomy, layer, lambda own: states.append(own.clone())):
+                output = network(input_ids=token_ids, attention_mask=torch.ones_like(token_ids), use_cache=False)
+            states = download_together([states[0].to(output[0].device), output[0]])
+        else:
+            each = [range(place, place + 1) for place in range(len(tokens))]
+            states = span_states(model, [layer, len(anatomy.blocks)], tokens, each)
+    return Signatures(*(Signature.of(own, vocabulary, network.dtype) for own in states))
+
+
+class _Decoder(Protocol):
+    """What these checks read of `decoding.decoder.Decoder`."""
+
+    vocabulary: int
+    context: int
+    layers: int
+    device: torch.device
+    dtype: torch.dtype
+    blocks: torch.nn.ModuleList
+    embeddings: Any
+
+    def read_one(self, tokens: list[int]) -> tuple[Any, Tensor]: ...
+
+
+def decoder_signature(decoder: _Decoder, like: Signature | None = None) -> Signature:
+    vocabulary, tokens = _signature_input(decoder.vocabulary, decoder.context, like)
+    with full_precision(decoder.device):
+        return Signature.of(decoder.read_one(tokens)[1], vocabulary, decoder.dtype)
+
+
+def _signature_input(vocabulary: int, positions: int | None, like: Signature | None) -> tuple[int, list[int]]:
+    """Common tokens: a vocabulary's first few hundred are often bytes or spares, which training hardly touches."""
+    vocabulary = min(vocabulary, _MOST_VOCABULARY if like is None else like.vocabulary)
+    return vocabulary, [(1000 + 193 * place) % vocabulary for place in range(min(_TOKENS, positions or _TOKENS))]
+
+
+def _random_sums(rows: numpy.ndarray, count: int) -> numpy.ndarray:
+    """Each number goes into one sum, with a sign. A hash picks both, since it is the same in every NumPy."""
+    draws = numpy.frombuffer(hashlib.shake_128(bytes([count])).digest(rows.size), numpy.uint8)
+    return numpy.bincount(draws % count, numpy.where(draws < 128, rows.ravel(), -rows.ravel()), count)
+
+
+def matches_first_probes(stored: Tensor, model: LanguageModel | _Decoder, layer: int) -> bool:
+    """Version 1 of a probe file holds one token's state at its deepest layer."""
+    tokens = range(200, 208)
+    if isinstance(model, LanguageModel):
+        tokens = tokens[: model.anatomy.positions or None]
+        (found,) = span_states(model, [layer], tokens, [range(len(tokens) - 1, len(tokens))])[0]
+    else:
+        outputs: list[Any] = []
+        with model.blocks[layer - 1].register_forward_hook(lambda _, args, output: outputs.append(output[0].clone())):
+            model.read_one([token % model.vocabulary for token in tokens[: model.context]])
+        found = outputs[0].flatten(0, -2)[-1].float().cpu()
+    return are_close(found, stored, _SAME_MODEL)
+
+
+def matches_first_head(stored: Tensor, decoder: _Decoder) -> bool:
+    """Version 1 of a head's file holds every so many of the model's embeddings, and nothing of its blocks."""
+    starts = decoder.embeddings.weight[:, :32].detach().float().cpu()
+    if stored.ndim != 2 or len(stored) < 2 or stored.shape[1] != starts.shape[1]:
+        return False
+    # The step was a sixteenth of the vocabulary, which may have grown since.
+    steps = {max(len(starts) // 16, 1), int((starts[1:] - stored[1]).norm(dim=1).argmin()) + 1}
+    return any(are_close(starts[::step][: len(stored)].flatten(), stored.flatten(), 0.05) for step in steps)
+
+
+class ProbedHeads(list[tuple[int, int]]):
+    """Heads that remember whose they are, since their numbers mean nothing in another model."""
+
+    model: str = ""
+    signatures: Signatures | Tensor | None = None  # as a file of probes holds them; None if the model is unknown
+    deepest: int = 0
+
+    def belong_to(self, decoder: _Decoder) -> bool:
+        if isinstance(known := self.signatures, Tensor):
+            return self.deepest <= decoder.layers and matches_first_probes(known, decoder, self.deepest)
+        return known is None or known.final.matches(decoder_signature(decoder, known.final))

@@ -1,28 +1,44 @@
 """Changing a head's output inside the forward pass, so that every later layer feels it."""
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lingprobe.models.anatomy import Anatomy
-from lingprobe.models.batches import CPU_BATCH_TOKENS, Batch, bytes_per_token, map_batches, tokens_per_batch
-from lingprobe.models.capture import allocate_stores, read, watch_heads, watch_layer
-from lingprobe.models.encoding import EncodedText, Window
-from lingprobe.models.language_model import LanguageModel
-from lingprobe.models.next_token_loss import NextTokenLoss, logit_bytes
-from lingprobe.models.pooling import Pooling
+from lingprobe.models.capture import (
+    CPU_BATCH_TOKENS,
+    Batch,
+    NextTokenLoss,
+    Pooling,
+    allocate_stores,
+    bytes_per_token,
+    logit_bytes,
+    map_batches,
+    read,
+    tokens_per_batch,
+    watch_heads,
+    watch_layer,
+)
+from lingprobe.models.loading import LanguageModel
+from lingprobe.models.spec import Anatomy
+from lingprobe.models.tokenization import EncodedText, Window
 from lingprobe.models.working_copy import replacing_forward
+from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST, fitting_device, widest_float
 
 Edit = Callable[[Batch], AbstractContextManager[object]]
 _MOST_CPU_LOGITS = 2**26
+
+# One head, as "4,2" or (4, 2), or several.
+Heads = str | Sequence[int] | Sequence[str | Sequence[int]] | None
 
 
 class Head(NamedTuple):
@@ -33,6 +49,22 @@ class Head(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.layer},{self.head}"
+
+
+def parse_heads(option: str, heads: Heads) -> tuple[list[Head], bool]:
+    """The heads, and whether "all" was among them."""
+    if not isinstance(heads, list | tuple) or (heads and isinstance(heads[0], Integral)):
+        listed: Sequence[object] = [] if heads is None else [heads]
+    else:
+        listed = heads
+    texts = [",".join(map(str, head)) if isinstance(head, list | tuple) else str(head) for head in listed]
+    parsed = []
+    for text in texts:
+        if match := re.fullmatch(r"\s*(-?[0-9]{1,6})\s*,\s*(-?[0-9]{1,6})\s*", text):
+            parsed.append(Head(int(match[1]), int(match[2])))
+        elif (option, text) != ("ablate", "all"):
+            raise InputError(f"{option} takes a layer and a head, such as 4,2, not {text!r}")
+    return sorted(set(parsed)), "all" in texts
 
 
 def replacing(anatomy: Anatomy, head: Head, value: Tensor, positions: Tensor | None = None) -> Any:

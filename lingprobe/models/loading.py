@@ -1,71 +1,171 @@
-"""From a model's name to its weights and tokenizer, on the right device."""
+"""From a name, a folder or a loaded model to a `LanguageModel`, with its own weights or with seeded random ones."""
 
+from __future__ import annotations
+
+import copy
+import os
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from lingprobe.errors import InputError, require_choice
-from lingprobe.models.steerable import require_steerable
-from lingprobe_kernels import HOST, indexed, shared_by_threads, widest_float
+from lingprobe.models.capture import Batch, NextTokenLoss, summed_cross_entropy
+from lingprobe.models.slot_stack import SlotStack, import_model_file, is_model_file, load_checkpoint
+from lingprobe.models.spec import Anatomy, find_anatomy, require_steerable
+from lingprobe.models.tokenization import ByteTokenizer
+from lingprobe.models.working_copy import (
+    EnteredFromOutside,
+    body_of,
+    is_spread,
+    require_left_as_it_is,
+    shapes_its_body,
+    working_copy,
+)
+from lingprobe.utils.devices import placing_weights, resolve_device, resolve_dtype
+from lingprobe.utils.errors import InputError
+from lingprobe_kernels import HOST, shared_by_threads
+
+ModelSource = str | os.PathLike[str] | tuple[Any, Any]
 
 DeviceMap = str | dict[str, int | str] | None  # as transformers takes it
-_DTYPES = {
-    "fp32": torch.float32,
-    "float32": torch.float32,
-    "bf16": torch.bfloat16,
-    "bfloat16": torch.bfloat16,
-    "fp16": torch.float16,
-    "float16": torch.float16,
-    "fp64": torch.float64,
-    "float64": torch.float64,
-}
+
+# A fork waits for it, or it would stay locked in the new process. Its holder may fork too, in a user's file.
+_BORROWING = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_BORROWING.acquire, after_in_parent=_BORROWING.release, after_in_child=_BORROWING.release
+    )
 
 
-def resolve_device(device: str | torch.device | None) -> torch.device:
-    """Named as its tensors will name it. Apple's GPU is used only when it is asked for."""
-    if device is None or device == "auto":
-        return indexed("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        chosen = torch.device(device)
-    except RuntimeError:
-        raise InputError(f"unknown device {device!r}; use cpu, cuda, cuda:N or mps") from None
-    require_choice("device type", chosen.type, ("cpu", "cuda", "mps"))
-    if chosen.type != "cpu" and (chosen.index or 0) >= (count := getattr(torch, chosen.type).device_count()):
-        raise InputError(f"device {chosen} is not available: torch sees {count} GPUs of that kind")
-    return indexed(chosen)
+def open_model(
+    source: ModelSource,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    with_loss: bool = False,
+    seed: int = 0,
+    device_map: DeviceMap = None,
+) -> LanguageModel:
+    """`with_loss` keeps the next-token head, if there is one. `seed` draws the weights that no checkpoint gives."""
+    if device_map is not None and (device is not None or isinstance(source, tuple | list) or is_model_file(source)):
+        raise InputError("device_map spreads a transformers model as it loads: give a name or a folder, and no device")
+    if not isinstance(source, tuple | list) and is_model_file(source):
+        return _open_slot_stack(Path(source), device, dtype, checkpoint, with_loss, seed)
+    if checkpoint is not None:
+        raise InputError("ckpt goes with a slot-stack model, FILE.py; give other weights as the model's folder")
+    place = device_for(source, device)
+    precision = resolve_dtype(dtype, place)
+    if isinstance(source, str | os.PathLike):
+        if with_loss or device_map is not None:  # a map names the modules as the checkpoint does
+            model, tokenizer = load_with_any_head(os.fspath(source), precision, device_map)
+        else:
+            model, tokenizer = load_pretrained(os.fspath(source), precision, with_head=False)
+        place = place if device_map is None else model.device
+    else:
+        model, tokenizer = source
+    with_loss = with_loss and model.get_output_embeddings() is not None
+    if spread := is_spread(model):
+        require_left_as_it_is(model, None, dtype and resolve_dtype(dtype, place))
+
+    def prepared(original: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
+        return working_copy(original, None, None) if spread else working_copy(original, device, dtype)
+
+    with placing_weights(place):
+        from_outside, precision = shapes_its_body(model), resolve_dtype(dtype, place, model.dtype)
+        whole = prepared(model if with_loss or from_outside else body_of(model), place, precision)
+        body = body_of(whole)
+        network = EnteredFromOutside(whole) if from_outside else body
+        anatomy, dispatched = find_anatomy(network), model if spread else None
+
+    def rebuild(seed: int, on_host: bool) -> tuple[Any, Anatomy]:
+        if spread:
+            new = untrained_twin(dispatched, seed, on_host).base_model
+        else:
+            with HOST, OwnGenerator(seed):  # where the seed decides the weights
+                new = type(body)(copy.deepcopy(body.config))
+        fresh = prepared(new, HOST if on_host else place, body.dtype)
+        return fresh, find_anatomy(fresh)
+
+    def losses(batch: Batch) -> Tensor:
+        with_head = network.with_head if from_outside else whole
+        output = with_head(input_ids=batch.token_ids, attention_mask=batch.mask, use_cache=False)
+        return summed_cross_entropy(output.logits, batch)
+
+    loss = NextTokenLoss(losses, whole) if with_loss and anatomy.causal else None
+    return LanguageModel(model.name_or_path or type(model).__name__, network, tokenizer, anatomy, rebuild, loss)
 
 
-def resolve_dtype(
-    dtype: str | torch.dtype | None, device: torch.device, saved: torch.dtype | None = None
-) -> torch.dtype | None:
-    """The precision to run in; None stands for the checkpoint's own, which is `saved` once that is known."""
-    if dtype is None or dtype == "auto":
-        # Not fp16 in place of bf16: models that were trained in bf16 can overflow it.
-        return torch.float32 if device.type == "cpu" or not _computes_in(saved, device) else None
-    name = str(dtype).removeprefix("torch.")
-    require_choice("dtype", name, _DTYPES)
-    if _DTYPES[name].itemsize > widest_float(device).itemsize:
-        raise InputError(f"{device.type} has no {name}; use fp32, or the CPU")
-    return _DTYPES[name]
+def _open_slot_stack(
+    path: Path,
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    checkpoint: str | os.PathLike[str] | None,
+    with_loss: bool,
+    seed: int,
+) -> LanguageModel:
+    def build(device: torch.device) -> SlotStack:
+        return SlotStack(path, file, device, resolve_dtype(dtype, device) or torch.float32)
+
+    def rebuild(seed: int, on_host: bool) -> tuple[SlotStack, Anatomy]:
+        with borrowed_generator(seed):
+            fresh = build(HOST if on_host else place)
+            return fresh, fresh.find_anatomy()
+
+    with borrowed_generator(seed):
+        file = import_model_file(path)
+        place = resolve_device(device or getattr(file, "device", None))
+        with placing_weights(place):
+            stack = build(place)
+    name = f"{path.name} (random weights)"
+    if checkpoint is not None:
+        step = load_checkpoint(stack.model, checkpoint)
+        name = f"{path.name} ({Path(checkpoint).name}{'' if step is None else f', step {step}'})"
+    anatomy, tokenizer = stack.find_anatomy(), ByteTokenizer(getattr(file, "ENCODING", "gpt2"))
+    loss = stack.find_loss(anatomy) if with_loss else None
+    return LanguageModel(name, stack, tokenizer, anatomy, rebuild, loss, trained=checkpoint is not None)
 
 
-def _computes_in(dtype: torch.dtype | None, device: torch.device) -> bool:
-    if dtype == torch.bfloat16 and device.type == "cuda":
-        with torch.cuda.device(device):
-            return torch.cuda.is_bf16_supported(including_emulation=False)
-    return dtype != torch.float64 or widest_float(device) == dtype
+@dataclass(frozen=True)
+class LanguageModel:
+    """A model with its tokenizer, ready to be probed."""
+
+    name: str
+    network: Any
+    tokenizer: Any
+    anatomy: Anatomy
+    rebuild: Callable[[int, bool], tuple[Any, Anatomy]]  # the same architecture, from a seed; if True, on the host
+    loss: NextTokenLoss | None = None
+    trained: bool = True
+
+    def with_random_weights(self, seed: int) -> LanguageModel:
+        """On the host, if a GPU has no room for a second model."""
+
+        def built(on_host: bool) -> LanguageModel:
+            network, anatomy = self.rebuild(seed, on_host)
+            return LanguageModel(self.name, network, self.tokenizer, anatomy, self.rebuild, trained=False)
+
+        with suppress(torch.OutOfMemoryError):
+            return built(False)
+        return built(True)
 
 
-@contextmanager
-def placing_weights(device: torch.device) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise InputError(
-            f"the model does not fit in the memory of {device}; use a 16-bit dtype, a device map or the CPU"
-        ) from error
+def device_for(source: ModelSource, device: str | torch.device | None) -> torch.device:
+    """By default a loaded model runs where it is, and a named one on a GPU if there is one."""
+    if isinstance(source, str | os.PathLike):
+        return resolve_device(device)
+    if not (isinstance(source, tuple | list) and len(source) == 2 and hasattr(source[0], "base_model")):
+        raise InputError("model must be a name, a folder, or a (transformers model, tokenizer) pair")
+    if is_spread(source[0]):
+        require_left_as_it_is(source[0], device and resolve_device(device), None)
+    return resolve_device(device or source[0].device)
 
 
 def load_pretrained(name: str, dtype: torch.dtype | None, with_head: bool) -> tuple[Any, Any]:
@@ -155,3 +255,55 @@ def _quiet_transformers() -> Iterator[None]:
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(hook)
+
+
+class OwnGenerator(TorchDispatchMode):
+    """This thread's draws on the host come from a generator of its own, and leave the caller's as it was."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator(HOST).manual_seed(seed)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which spares importing it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (seedable := _with_generator(func)) and kwargs.get("generator") is None:
+            place = kwargs.get("device") or next((own.device for own in args if isinstance(own, torch.Tensor)), HOST)
+            if place == HOST:
+                return seedable(*args, **kwargs | {"generator": self._generator})
+        return func(*args, **kwargs)
+
+
+@cache
+def _with_generator(operation: Any) -> Any:
+    """The overload that takes the same arguments and a generator, if the operation draws random numbers."""
+    if torch.Tag.nondeterministic_seeded not in operation.tags:
+        return None
+
+    def arguments(overload: Any) -> dict[str, str]:
+        return {own.name: str(own.type) for own in overload._schema.arguments if own.name != "generator"}
+
+    overloads = (getattr(operation.overloadpacket, name) for name in operation.overloadpacket.overloads())
+    seedable = (own for own in overloads if any(a.name == "generator" and a.kwarg_only for a in own._schema.arguments))
+    return next((own for own in seedable if arguments(own) == arguments(operation)), None)
+
+
+@contextmanager
+def borrowed_generator(seed: int) -> Iterator[None]:
+    """torch's default one, for a user's code, which may call `torch.manual_seed` and count on it."""
+    with _BORROWING, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def untrained_twin(model: Any, seed: int, on_host: bool) -> Any:
+    """Newly initialised on the host, and left there or spread in the same way, but for the disk."""
+    from accelerate import dispatch_model
+
+    places = {name: "cpu" if place == "disk" else place for name, place in model.hf_device_map.items()}
+    with HOST, OwnGenerator(seed):
+        fresh = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
+    return fresh if on_host else dispatch_model(fresh, places, skip_keys=model._skip_keys_device_placement)

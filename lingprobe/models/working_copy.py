@@ -1,53 +1,36 @@
-"""A copy of a model that we may hook and tune, so that the caller's comes back unchanged."""
+"""A copy of a model that we may hook and tune, so that the caller's comes back unchanged.
+
+The copy keeps all that the user has made of the model: hooks, wrapped `forward`s, outer modules and a device map.
+"""
 
 import copy
+import inspect
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial, update_wrapper
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from xxhash import xxh3_128
 
-from lingprobe.models.customised import (
-    FORWARD_HOOKS,
-    HOOKS,
-    is_custom,
-    is_customised,
-    is_from_peft,
-    is_placed,
-    own_hooks,
-    uncompiled,
-    wrapper_name,
-)
-from lingprobe.models.spread import placement_hook
+from lingprobe.utils.errors import InputError
 from lingprobe_kernels import linear
 
 LinearMaker = Callable[[Tensor, Tensor | None], nn.Module]
 _MANY_NUMBERS = 2**18
 _LENDING = threading.RLock()
 
-
-class FastLinear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self.weight, self.bias = weight, bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
-
-
-class FastGelu(nn.Module):
-    """The tanh form. For many rows on a CPU, four passes around a sigmoid take half the time of torch's one."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.requires_grad or not (x.is_cpu and x.dtype == torch.float32 and x.numel() > _MANY_NUMBERS):
-            return nn.functional.gelu(x, approximate="tanh")
-        slope = math.sqrt(8 / math.pi)
-        return torch.addcmul(x.new_full((), slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
+FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"
+HOOKS = *FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks"
+# Their code does the same at every call, and treats all positions of a text alike.
+_LIBRARIES = {"torch", "transformers", "kernels", "huggingface_hub", "peft", "lingprobe", *sys.stdlib_module_names}
+_WITHOUT_EFFECT = "training", "_output_capturing_hooks_installed"
 
 
 def working_copy(model: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> nn.Module:
@@ -94,6 +77,25 @@ def speed_up(clone: nn.Module, make_linear: LinearMaker, make_gelu: Callable[[],
             elif faster is not None:
                 setattr(parent, name, faster)
     return clone.eval()
+
+
+class FastLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class FastGelu(nn.Module):
+    """The tanh form. For many rows on a CPU, four passes around a sigmoid take half the time of torch's one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.requires_grad or not (x.is_cpu and x.dtype == torch.float32 and x.numel() > _MANY_NUMBERS):
+            return nn.functional.gelu(x, approximate="tanh")
+        slope = math.sqrt(8 / math.pi)
+        return torch.addcmul(x.new_full((), slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
 
 
 @contextmanager
@@ -180,3 +182,201 @@ def _faster(module: Any, make_linear: LinearMaker, make_gelu: Callable[[], nn.Mo
     if type(module) in (NewGELUActivation, FastGELUActivation, GELUTanh):
         return make_gelu()
     return None
+
+
+def own_hooks(module: nn.Module, kind: str) -> dict[int, Any]:
+    """Without those that transformers leaves after `output_hidden_states=True`, which do nothing until asked again."""
+    hooks = getattr(module, kind).items()
+    return {key: hook for key, hook in hooks if _home(hook) != "transformers.utils.output_capturing"}
+
+
+def is_placed(module: nn.Module) -> bool:
+    """Whether its `forward` is accelerate's, which moves the inputs and then calls `_old_forward`."""
+    only_moves = type(placement_hook(module)).__name__ == "AlignDevicesHook"
+    return only_moves and _home(vars(module).get("forward")).startswith("accelerate.")
+
+
+def wrapper_name(module: nn.Module) -> str | None:
+    """The attribute that holds a `forward` which was given to this module alone, if there is one."""
+    name = "_old_forward" if is_placed(module) else "forward"
+    if (forward := vars(module).get(name)) is None:
+        return None
+    is_the_usual = getattr(forward, "__func__", None) is type(module).forward and forward.__self__ is module
+    return None if is_the_usual else name
+
+
+def uncompiled(code: Any) -> Any:
+    """Compiled code computes the same, but need not run a hook that is added later."""
+    while _home(code).startswith("torch._dynamo.") and hasattr(code, "_torchdynamo_orig_callable"):
+        code = code._torchdynamo_orig_callable
+    return code
+
+
+def is_custom(module: nn.Module) -> bool:
+    """Whether calling it runs anything but a library's own `forward`. Its children do not count."""
+    if any(own_hooks(module, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in HOOKS):
+        return True
+    return wrapper_name(module) is not None or _is_foreign(type(module)) or _is_foreign(type(module).forward)
+
+
+def is_from_peft(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("peft.")
+
+
+def is_customised(model: nn.Module) -> bool:
+    """Whether it runs any hook, wrapped `forward` or code of the user's own."""
+    return any(map(is_custom, model.modules())) or any(map(_is_foreign, _functions_in_reach(model)))
+
+
+def model_state(model: nn.Module, with_values: bool = True) -> object:
+    """Equal for as long as the model computes the same. The values of the weights take one read of each."""
+    tensors: dict[int, Tensor] = {}
+    facts: list[object] = [id(function) for function in _functions_in_reach(model)]
+    facts += [list(getattr(nn.modules.module, f"_global{kind}")) for kind in HOOKS]
+    for module in model.modules():
+        stated = {name: value for name, value in vars(module).items() if name not in (*HOOKS, *_WITHOUT_EFFECT)}
+        hooks = [list(own_hooks(module, kind)) for kind in HOOKS]
+        facts.append((id(module), type(module), id(type(module).forward), hooks, _described(stated, tensors)))
+    for name in "config", "generation_config":
+        facts.append(_described(getattr(getattr(model, name, None), "__dict__", None), tensors))
+    return facts, _checksum(list(tensors.values())) if with_values else None
+
+
+def _functions_in_reach(model: nn.Module) -> Iterator[object]:
+    """Those that transformers' modules call by name, and that a user can therefore replace."""
+    homes = {type(module).__module__ for module in model.modules()}
+    if not (homes := {home for home in homes if home.startswith("transformers.models.")}):
+        return
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    for home in sorted(homes):
+        yield from (value for value in vars(sys.modules[home]).values() if isinstance(value, FunctionType | partial))
+    if implementation := getattr(getattr(model, "config", None), "_attn_implementation", None):
+        tables = AttentionInterface(), AttentionMaskInterface()
+        yield from (table[implementation] for table in tables if implementation in table)
+
+
+def _home(code: Any) -> str:
+    """The Python module that it was written in. A function's `__module__` may be that of what it wraps."""
+    while isinstance(code, partial):
+        code = code.func
+    return str(getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", ""))
+
+
+def _is_foreign(code: Any) -> bool:
+    wrapped = getattr(code, "__wrapped__", None)
+    return _home(code).partition(".")[0] not in _LIBRARIES or (wrapped is not None and _is_foreign(wrapped))
+
+
+def _described(value: Any, tensors: dict[int, Tensor]) -> object:
+    """Plain values, which keep nothing of the model alive. Tensors are also gathered in `tensors`."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Tensor):
+        tensors[id(value)] = value
+        return value.data_ptr(), value.dtype, value.shape, value.stride()
+    if isinstance(value, dict):
+        return [(str(key), _described(item, tensors)) for key, item in value.items()]
+    return [_described(item, tensors) for item in value] if isinstance(value, list | tuple | set) else id(value)
+
+
+def _checksum(tensors: list[Tensor]) -> list[str]:
+    """Version counters miss a change through `.data`, and a sample of the values would miss an edit of one neuron."""
+    parts: dict[torch.device, list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor.numel() and not tensor.is_meta:
+            rows = torch.atleast_2d(tensor.detach()).flatten(1)
+            rows = (rows.T if rows.T.is_contiguous() else rows).contiguous()
+            bits = rows.view(-1).view(torch.uint8).view(len(rows), -1)
+            words = bits.view(torch.long) if bits.shape[1] % 8 == bits.storage_offset() % 8 == 0 else bits.long()
+            # Sums of integers are exact. The first row and column show what cancels in them, such as a permutation.
+            own = [words[0]] if len(words) == 1 else [words.sum(1), torch.cat([words[0], words[:, 0]])]
+            parts.setdefault(tensor.device, []).extend(own)
+    return [xxh3_128(torch.cat(own).cpu().numpy().data).hexdigest() for own in parts.values()]
+
+
+def body_of(model: Any) -> Any:
+    """Without its head, and without wrappers such as peft's."""
+    while (inner := getattr(model, "base_model", model)) is not model:
+        model = inner
+    return model
+
+
+def shapes_its_body(model: Any) -> bool:
+    """Whether code other than transformers' own stands between the tokens and the body."""
+    body = body_of(model)
+    path = next((name for name, module in model.named_modules() if module is body), "").split(".")
+    around = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+    has_code = any(is_custom(own) or is_from_peft(own) for own in around if own is not body)
+    # A model that wants more than tokens has no run on tokens but its body's.
+    return has_code and (_takes(model, "input_ids") or _takes(model, "input_ids", "attention_mask"))
+
+
+class _HaveOutput(Exception):
+    """Ends a pass before the head."""
+
+
+class EnteredFromOutside(nn.Module):
+    """Stands for a model's body, which it reaches by calling the whole model."""
+
+    def __init__(self, whole: Any) -> None:
+        super().__init__()
+        self.whole, self._takes_mask = whole, _takes(whole, "input_ids", "attention_mask")
+
+    def __getattr__(self, name: str) -> Any:
+        whole = super().__getattr__("whole")
+        return whole if name == "whole" else getattr(body_of(whole), name)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, **options: Any) -> Any:
+        body, outputs = body_of(self.whole), []
+
+        def keep(module: nn.Module, args: Any, output: Any) -> None:
+            outputs.append(output)
+            raise _HaveOutput
+
+        with body.register_forward_hook(keep), suppress(_HaveOutput):
+            self.with_head(input_ids, attention_mask, **options)
+        if not outputs:
+            raise RuntimeError(f"its forward never calls its {type(body).__name__}")
+        return outputs[0]
+
+    def with_head(self, input_ids: Tensor, attention_mask: Tensor, **options: Any) -> Any:
+        """`options` go straight to the body, since a user's `forward` need not know them."""
+        body, given = body_of(self.whole), {"input_ids": input_ids}
+        (given if self._takes_mask else options)["attention_mask"] = attention_mask
+        with body.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | options), with_kwargs=True):
+            return self.whole(**given)
+
+
+def _takes(model: Any, *names: str) -> bool:
+    try:
+        inspect.signature(model.forward).bind(**dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
+
+
+def placement_hook(module: nn.Module) -> Any:
+    """What moves this module's inputs, and any offloaded weights, to where it runs."""
+    return vars(module).get("_hf_hook")
+
+
+def is_spread(model: nn.Module) -> bool:
+    """Whether accelerate has placed it, by a `device_map`."""
+    return any(placement_hook(module) is not None for module in model.modules())
+
+
+def require_left_as_it_is(model: Any, device: object, dtype: object) -> None:
+    if model.device.type == "meta":
+        raise InputError("the device map offloads the embeddings; keep them on a GPU or, with no GPU, on the CPU")
+    if device not in (None, model.device) or dtype not in (None, model.dtype):
+        raise InputError("a model with a device map stays as it is: give no device, and load it in its dtype")
+
+
+def weights_at_hand(module: nn.Module) -> AbstractContextManager[object]:
+    """A context in which the module's own weights are there to read, even if they are offloaded."""
+    if placement_hook(module) is None:
+        return nullcontext()
+    from accelerate.utils import align_module_device
+
+    return align_module_device(module)

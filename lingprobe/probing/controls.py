@@ -1,22 +1,123 @@
-"""Checks that a score reflects the trained model, and not the probe's own power or the layer's width."""
+"""What a probe's score is compared with.
 
-from collections.abc import Callable, Iterator, Sequence
+A baseline is a table from one fact about a word to its label, and the ceiling is the most that the tokenizer allows.
+Controls check that a score reflects the trained model, and not the probe's own power or the layer's width.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from lingprobe.probing.code_length import code_lengths
-from lingprobe.probing.grids import Fit, Fitted, Grid
-from lingprobe.probing.scores import Outcome, Score
-from lingprobe.probing.structure import TreeTask
+from lingprobe.linear.grid import SolverSettings
+from lingprobe.models.tokenization import EncodedText, RowSource
+from lingprobe.probing.dataset import Material
+from lingprobe.probing.probes import Fit, Fitted, Grid
+from lingprobe.probing.statistics import Bootstrap, Cell, Outcome, Score
+from lingprobe.probing.structure import TreeTask, chain
+from lingprobe.probing.study import Reading, Workbench
 from lingprobe.probing.tasks import Examples, Task
-from lingprobe.probing.workbench import Reading, Workbench
 from lingprobe_kernels import HOST, full_precision, linear, piece_size
+
+# Later positions and greater lengths are too rare to each have an entry.
+_LAST_POSITION = 50
+
+Key = Callable[[RowSource], Hashable]
+_COMMON: dict[str, Key] = {"majority": lambda source: None, "lookup": lambda source: source.type}
+_FOR_WORDS = _COMMON | {"position": lambda source: min(source.position, _LAST_POSITION)}
+_FOR_TEXTS = _COMMON | {"length": lambda source: min(len(source.word.form.split()), _LAST_POSITION)}
 
 # Identity is such a task already, and a whole text has no type that recurs.
 _WITHOUT_CONTROL_TASK = ("identity", "label")
+
+_BLOCK_ENDS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1.0)
+# A penalty that was chosen with the labels has to be sent too. It is one of fewer than 32.
+_PENALTY_BITS = 5
+
+
+def baseline_scores(task: Task | TreeTask, bootstrap: Bootstrap) -> Iterator[Score]:
+    if isinstance(task, TreeTask):
+        draws = {"chain": task.measure(chain, bootstrap)}
+    else:
+        keys = _FOR_TEXTS if task.name == "label" else _FOR_WORDS
+        draws = {name: task.measure(_predict_by_key(task, key)[:, None], bootstrap) for name, key in keys.items()}
+    for name, own in draws.items():
+        yield from Outcome([Cell()], own).scores(task.name, name)
+
+
+def ceiling_scores(
+    tasks: Sequence[Task | TreeTask], material: Material, bootstrap: Bootstrap, unknown_alike: bool = False
+) -> Iterator[Score]:
+    """The best possible score of each task that tests words that share a token or are unknown.
+
+    Rows that are the same tokens of the same input have the same activations, so they get one answer.
+    With `unknown_alike`, so do all rows that are nothing but the unknown token, as if their context told nothing.
+    """
+    text, training_rows = material.text, material.training_rows
+
+    def in_test(rows: list[int]) -> Tensor:
+        return torch.tensor([row - training_rows for row in rows if row >= training_rows], device=HOST).long()
+
+    unknown = in_test(text.unknown_rows)
+    obscured = unknown if unknown_alike else torch.cat([in_test(text.sharing_rows), unknown])
+    if not len(obscured):
+        return
+    kinds = _kinds(text, training_rows)
+    if unknown_alike:
+        kinds[unknown] = kinds.max() + 1
+    for task in tasks:
+        if torch.isin(task.test_rows if isinstance(task, TreeTask) else task.test.rows, obscured).any():
+            yield from Outcome([Cell()], _best(task, kinds, bootstrap)).scores(task.name, "ceiling")
+
+
+def _best(task: Task | TreeTask, kinds: Tensor, bootstrap: Bootstrap) -> dict[str, Tensor]:
+    """The main metric's draws. The best answers for it need not be the best for the others."""
+    if isinstance(task, TreeTask):
+        return {"uuas": task.ceiling(kinds, bootstrap)}
+    return dict(islice(task.measure(_best_answers(task, kinds[task.test.rows])[:, None], bootstrap).items(), 1))
+
+
+def _kinds(text: EncodedText, training_rows: int) -> Tensor:
+    """For each test row, a number that only rows with the same activations share."""
+    inputs: dict[tuple[int, ...], int] = {}
+    places: list[tuple[int, ...]] = [()] * (len(text.sources) - training_rows)
+    for token_ids, rows, spans in (window for window in text.windows if window.rows[0] >= training_rows):
+        number = inputs.setdefault(tuple(token_ids), len(inputs))
+        for row, span in zip(rows, spans, strict=True):
+            places[row - training_rows] += (number, span.start, span.stop)
+    numbers: dict[tuple[int, ...], int] = {}
+    return torch.tensor([numbers.setdefault(own, len(numbers)) for own in places], device=HOST)
+
+
+def _best_answers(task: Task, kinds: Tensor) -> Tensor:
+    """The commonest class, or the mean value, of the test rows of each row's kind."""
+    truth = task.test.targets
+    if not task.classes:
+        return (kinds.bincount(truth[:, 0]) / kinds.bincount())[kinds, None]
+    counts = Counter(zip(kinds.tolist(), truth.tolist(), strict=True))
+    commonest = dict(sorted(counts, key=counts.__getitem__))
+    return truth.new_tensor([commonest[kind] for kind in kinds.tolist()])
+
+
+def _predict_by_key(task: Task, key: Key) -> Tensor:
+    """The commonest class, or the mean value, of the training rows with the same key; of all, for a new key."""
+    slots: dict[Hashable, int] = {}
+    train = torch.tensor([slots.setdefault(key(source), len(slots)) for source in task.train.sources], device=HOST)
+    test = torch.tensor([slots.get(key(source), len(slots)) for source in task.test.sources], device=HOST)
+    targets = task.train.targets
+    if classes := len(task.classes):
+        counts = (train * classes + targets).bincount(minlength=(len(slots) + 1) * classes)
+        # Shares below 1 decide only ties and new keys.
+        overall = targets.bincount().double() / (len(targets) + 1)
+        return (counts.view(-1, classes) + overall).argmax(1)[test]
+    means = train.bincount(targets[:, 0]) / train.bincount()
+    return torch.cat([means, targets.mean(0)])[test, None]
 
 
 class Control(NamedTuple):
@@ -80,8 +181,63 @@ def _compared(condition: str, fitted: Fitted, outcome: Outcome) -> Iterator[Scor
     return outcome.scores(fitted.task.name, condition, fitted.outcome.at(outcome.cells))
 
 
+def code_lengths(bench: Workbench, task: Task | TreeTask, grid: Grid, fit: Fit) -> Outcome | None:
+    if not (isinstance(task, Task) and task.classes):
+        return None
+    places = torch.randperm(int(task.train.sentences.max()) + 1, generator=bench.random(), device=HOST)
+    shuffled = replace(task, train=task.train.take(places[task.train.sentences].argsort(stable=True)))
+    coded = online_code(shuffled, grid.values, fit.probes.l2.to(grid.values.device), bench.settings_for(grid.values))
+    bits, converged = (column.cpu() for column in coded)
+    bits = bits + _PENALTY_BITS * (bench.plan.settings.l2 == "auto")
+    uniform = len(task.train.rows) * math.log2(len(task.classes))
+    return Outcome(
+        grid.cells, {"code_length": bits[None], "compression": uniform / bits[None]}, {"converged": converged}
+    )
+
+
 ON_INTACT_ACTIVATIONS = {
     "selectivity": Control(_control_task_outcome, _selectivity_scores),
     "code-length": Control(code_lengths, lambda fitted, coded: coded.scores(fitted.task.name, "online-code")),
     "random-projection": Control(_projected_outcome, partial(_compared, "random-projection")),
 }
+
+
+def online_code(task: Task, values: Tensor, penalties: Tensor, settings: SolverSettings) -> tuple[Tensor, Tensor]:
+    """Each cell's bits for the training rows in their order, and whether all its fits converged.
+
+    Voita and Titov's code sends the labels to someone who has the features. Both sides fit a probe to the labels sent
+    so far, and use it to encode the next block.
+    """
+    count, classes = len(task.train.rows), len(task.classes)
+    ends = [_past_copies(task.train, max(round(share * count), 1)) for share in _BLOCK_ENDS]
+    bits = torch.full_like(penalties, ends[0] * math.log2(classes))
+    converged = torch.ones_like(penalties, dtype=torch.bool)
+    rows = torch.arange(count, device=HOST)
+    for start, stop in pairwise(ends):
+        sent, block = task.train.take(rows[:start]), task.train.take(rows[start:stop])
+        # Scaled so that every fit has the prior on its weights that the full fit has.
+        chances, finished = _chances(task, sent, block, values, penalties * count / start, settings)
+        # Laplace's rule, so that a class not yet seen can still be sent.
+        bits -= ((start * chances.double() + 1) / (start + classes)).log2().sum(0)
+        converged &= finished
+    return bits, converged
+
+
+def _past_copies(train: Examples, end: int) -> int:
+    """Where a block ends so that no text is coded by a probe that was fitted to a copy of it. Copies are adjacent."""
+    rows = (train.sentences == train.sentences[end - 1]).nonzero()[:, 0].tolist()
+    return end if train.sources[rows[0]].sentence == train.sources[rows[-1]].sentence else rows[-1] + 1
+
+
+def _chances(
+    task: Task, sent: Examples, block: Examples, values: Tensor, penalties: Tensor, settings: SolverSettings
+) -> tuple[Tensor, Tensor | bool]:
+    """What a probe of the rows sent gives to each label of the block, [rows, cells], and whether it converged."""
+    seen, labels = sent.targets.unique(return_inverse=True)
+    known = torch.isin(block.targets, seen)[:, None].to(values.device)
+    if len(seen) < 2 or not len(known):
+        return known, True
+    so_far = replace(task, classes=[task.classes[number] for number in seen], train=replace(sent, targets=labels))
+    probes = so_far.fit(values, settings, penalties)
+    truth = torch.searchsorted(seen, block.targets).clamp_max(len(seen) - 1).to(values.device)
+    return probes.probabilities(block.features(values), truth, settings.backend) * known, probes.converged

@@ -1,35 +1,46 @@
-"""A study's fitted probes, to keep and to use on new text."""
+"""A study's fitted probes: to keep, to use on new text, and to choose heads by.
 
+Their file is safetensors, with tensors named TASK/GRID/FIELD and the rest as JSON in its metadata.
+"""
+
+from __future__ import annotations
+
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from pandas import DataFrame
+from pandas import DataFrame, read_csv
 from torch import Tensor
 
 from lingprobe import defaults
-from lingprobe.corpus.annotator import Annotator
-from lingprobe.corpus.formats import is_labelled, is_raw_text, open_sentences
-from lingprobe.corpus.raw_text import annotate_paragraphs, has_tab_columns
-from lingprobe.corpus.sentence import Sentence, whole_text
-from lingprobe.corpus.text_files import read_lines
-from lingprobe.errors import InputError
-from lingprobe.models.capture import capture
-from lingprobe.models.encoding import RowSource, encode
-from lingprobe.models.language_model import LanguageModel, ModelSource, open_model
-from lingprobe.models.model_file import is_model_file
-from lingprobe.models.signature import matches_first_probes, model_signatures
-from lingprobe.models.slot_stack import SlotStack
-from lingprobe.probing.grids import Fitted
-from lingprobe.probing.probe_file import StoredProbes, read_probes, write_probes
-from lingprobe.probing.scores import Cell
-from lingprobe.probing.structure import TreeProbes
-from lingprobe.probing.trees import spanning_trees, word_rows
-from lingprobe.solvers.features import Features
+from lingprobe.data import is_labelled, is_raw_text, open_sentences
+from lingprobe.data.raw_text import Annotator, annotate_paragraphs, has_tab_columns
+from lingprobe.data.sentence import Sentence, whole_text
+from lingprobe.linear.grid import Features, ProbeGrid
+from lingprobe.models.capture import Site, capture
+from lingprobe.models.identity import ProbedHeads, Signature, Signatures, matches_first_probes, model_signatures
+from lingprobe.models.loading import LanguageModel, ModelSource, open_model
+from lingprobe.models.slot_stack import SlotStack, is_model_file
+from lingprobe.models.spec import Anatomy
+from lingprobe.models.tokenization import RowSource, encode
+from lingprobe.probing.statistics import Cell, Outcome, ranked_heads
+from lingprobe.probing.structure import TreeProbes, TreeTask, spanning_trees, word_rows
+from lingprobe.probing.tasks import Task
+from lingprobe.utils.errors import InputError, require_choice
+from lingprobe.utils.files import read_lines, read_tensors, write_tensors
 from lingprobe_kernels import HOST
+
+PROBES_FILE = "probes.safetensors"
+_FORMAT, _VERSION = "lingprobe-probes", "2"
+
+_COLUMNS = {"task", "condition", "layer", "head", "validation"}
 
 
 class Probes:
@@ -39,7 +50,7 @@ class Probes:
         self.stored = stored
 
     @classmethod
-    def of(cls, model: LanguageModel, pool: str, seed: int, fitted: list[Fitted]) -> "Probes":
+    def of(cls, model: LanguageModel, pool: str, seed: int, fitted: list[Fitted]) -> Probes:
         name = "" if isinstance(model.network, SlotStack) else model.network.name_or_path
         classes = {own.task.name: getattr(own.task, "classes", []) for own in fitted}
         grids = {own.task.name: own.probes for own in fitted}
@@ -49,7 +60,7 @@ class Probes:
         return cls(StoredProbes(source, pool, seed, signatures, cells, classes, grids))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Probes":
+    def load(cls, path: str | os.PathLike[str]) -> Probes:
         """From a probes.safetensors, or the folder that holds it."""
         return cls(read_probes(path))
 
@@ -158,3 +169,167 @@ def _parents(probe: TreeProbes, values: Tensor, sources: list[RowSource]) -> lis
         for (position, row), parent in zip(rows.items(), parents.flatten().tolist(), strict=True):
             heads[sources[row].sentence, position] = 0 if positions[parent] == position else positions[parent] + 1
     return [heads[source.sentence, source.position] for source in sources]
+
+
+def best_heads(result: Any, count: int = defaults.TOP_HEADS, task: str | None = None) -> list[tuple[int, int]]:
+    """The heads that did best on held-out training rows. `result` is a probe's report, its folder or results.csv."""
+    table = _read_table(Path(result)) if isinstance(result, str | os.PathLike) else getattr(result, "table", result)
+    if missing := sorted(_COLUMNS - set(table.columns)):
+        raise InputError(f"this is not the result of a probe: it has no column {missing[0]}")
+    rows = ranked_heads(table.dropna(subset="validation"))
+    if not (tasks := list(rows["task"].sort_index().unique())):
+        raise InputError("the probe's result has no heads; run it with --heads")
+    if task is None and len(tasks) > 1:
+        raise InputError(f"say which task ranks the heads: {', '.join(tasks)}")
+    require_choice("task", task := task or tasks[0], tasks)
+    rows = rows[rows["task"] == task].drop_duplicates(["layer", "head"])
+    if not (isinstance(count, Integral) and 1 <= count <= len(rows)):
+        raise InputError(f"the number of heads must be from 1 to {len(rows)}, not {count!r}")
+    best = rows.head(count)
+    heads = ProbedHeads((int(layer), int(head)) for layer, head in zip(best["layer"], best["head"], strict=True))
+    if stored := _stored_probes(result):
+        heads.model, heads.signatures, heads.deepest = stored.model, stored.signatures, stored.deepest
+    return heads
+
+
+def _stored_probes(result: Any) -> StoredProbes | None:
+    if not isinstance(result, str | os.PathLike):
+        return result.probes.stored if hasattr(result, "probes") else None
+    file = Path(result if os.path.isdir(result) else Path(result).parent, PROBES_FILE)
+    return read_probes(file) if file.exists() else None
+
+
+def _read_table(path: Path) -> Any:
+    file = path / "results.csv" if path.is_dir() else path
+    try:
+        return read_csv(file, dtype={"layer": float, "head": float, "validation": float, "task": str})
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the probe's result {file}: {error}") from error
+
+
+@dataclass(frozen=True)
+class StoredProbes:
+    model: str
+    pool: str
+    seed: int
+    signatures: Signatures | Tensor  # of the deepest layer and the whole model; a tensor in a file of version 1
+    cells: list[list[Cell]]  # of each grid: the layers, then any heads
+    classes: dict[str, list[str]]  # of each task
+    grids: dict[str, list[Any]]  # of each task: a ProbeGrid or TreeProbes for each grid
+
+    @property
+    def deepest(self) -> int:
+        return self.cells[0][-1].layer or 0
+
+
+def write_probes(path: Path, stored: StoredProbes) -> None:
+    tensors = {
+        f"{task}/{number}/{field}": tensor
+        for task, grids in stored.grids.items()
+        for number, grid in enumerate(grids)
+        for field, tensor in vars(grid).items()
+    }
+    facts = {name: value for name, value in vars(stored).items() if name not in ("signatures", "grids")}
+    if isinstance(stored.signatures, Tensor):
+        version, tensors["signature"] = "1", stored.signatures
+    else:
+        version, facts["signatures"] = _VERSION, list(map(str, stored.signatures))
+    write_tensors(path, _FORMAT, version, tensors, {"facts": json.dumps(facts)})
+
+
+def read_probes(path: str | os.PathLike[str]) -> StoredProbes:
+    """`path` is the file, or the folder of a report."""
+    path = Path(path, PROBES_FILE) if os.path.isdir(path) else Path(path)
+    if not path.is_file():
+        raise InputError(f"cannot read {path}: no such file")
+    otherwise = f"does not hold probes; `lingprobe probe` writes them to {PROBES_FILE}"
+    tensors, metadata = read_tensors(path, _FORMAT, _VERSION, otherwise)
+    try:
+        facts = json.loads(metadata["facts"])
+        cells = [[Cell(*cell) for cell in grid] for grid in facts.pop("cells")]
+        grids = {task: [_grid(tensors, task, number) for number in range(len(cells))] for task in facts["classes"]}
+        is_first = metadata["format_version"] == "1"
+        signatures = tensors["signature"] if is_first else Signatures(*map(Signature.parse, facts.pop("signatures")))
+        return StoredProbes(signatures=signatures, cells=cells, grids=grids, **facts)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+
+
+def _grid(tensors: dict[str, Tensor], task: str, number: int) -> ProbeGrid | TreeProbes:
+    prefix = f"{task}/{number}/"
+    fields = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    return TreeProbes(**fields) if task == TreeTask.name else ProbeGrid(**fields)
+
+
+class Grid(NamedTuple):
+    """Whole layers, or heads."""
+
+    values: Tensor  # [rows, cells, width]
+    cells: list[Cell]
+
+    @property
+    def of_layers(self) -> bool:
+        return self.cells[0].head is None
+
+    def runs(self, wanted: Callable[[Cell], bool]) -> Iterator[Grid]:
+        """Each stretch of wanted cells, as a view."""
+        start = 0
+        for keep, run in groupby(self.cells, wanted):
+            cells = list(run)
+            if keep:
+                yield Grid(self.values[:, start : start + len(cells)], cells)
+            start += len(cells)
+
+
+def grids_of(sites: list[Site], values: Tensor, anatomy: Anatomy, with_heads: bool) -> Iterator[Grid]:
+    """`values` is [rows, sites, width], for sites of one kind."""
+    if not sites[0].of_heads:
+        yield Grid(values, [Cell(site.layer) for site in sites])
+    if sites[0].of_heads or (with_heads and anatomy.heads_are_slices):
+        heads = [Cell(site.layer, head + 1) for site in sites for head in range(anatomy.heads)]
+        yield from Grid(values.view(len(values), -1, anatomy.head_width), heads).runs(lambda cell: cell.layer != 0)
+
+
+class Fit(NamedTuple):
+    """Of one task to one grid. It is on the host."""
+
+    probes: Any  # a ProbeGrid or TreeProbes
+    outcome: Outcome
+
+
+class Fitted(NamedTuple):
+    """Of one task to every cell."""
+
+    task: Task | TreeTask
+    probes: list[Any]  # for the layers, then for any heads
+    outcome: Outcome
+
+    @classmethod
+    def of(cls, task: Task | TreeTask, fits: Sequence[Fit]) -> Fitted:
+        probes, outcome = [], in_order([fit.outcome for fit in fits])
+        for of_heads in (False, True):
+            if own := [fit for fit in fits if _is_head(fit.outcome.cells[0]) == of_heads]:
+                cells = [cell for fit in own for cell in fit.outcome.cells]
+                order = torch.tensor(sorted(range(len(cells)), key=cells.__getitem__), device=HOST)
+                probes.append(type(own[0].probes).join([fit.probes for fit in own]).select(order))
+        return cls(task, probes, outcome)
+
+    @property
+    def cells(self) -> list[list[Cell]]:
+        """Those of each member of `probes`."""
+        return [list(kind) for _, kind in groupby(self.outcome.cells, _is_head)]
+
+    def of_layers(self, layers: Sequence[int], device: torch.device) -> Any:
+        """The probes of these whole layers, which may repeat."""
+        places = torch.tensor([self.outcome.cells.index(Cell(layer)) for layer in layers], device=HOST)
+        return self.probes[0].select(places).to(device)
+
+
+def in_order(parts: Sequence[Outcome]) -> Outcome:
+    """As one, with the layers first, however the cells were grouped or shared out."""
+    joined = Outcome.join(parts)
+    return joined.at(sorted(joined.cells, key=lambda cell: (_is_head(cell), cell)))
+
+
+def _is_head(cell: Cell) -> bool:
+    return cell.head is not None

@@ -1,21 +1,24 @@
 """The structure task: how much of each sentence's tree lies in the distances between its words' vectors."""
 
+from __future__ import annotations
+
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lingprobe.models.encoding import RowSource
-from lingprobe.probing.bootstrap import Bootstrap
+from lingprobe.data.sentence import ROOT, Word
+from lingprobe.linear.grid import CellRecord, SolverSettings, spearman
+from lingprobe.linear.structural import DEPTH, DISTANCE, Trees, fit_maps, hold_out_trees, project, squared_distances
+from lingprobe.models.tokenization import RowSource
+from lingprobe.probing.dataset import text_numbers
+from lingprobe.probing.statistics import Bootstrap
 from lingprobe.probing.tasks import require_enough_rows
-from lingprobe.probing.trees import Parses, gather_parses, spanning_trees
-from lingprobe.solvers.metrics import spearman
-from lingprobe.solvers.per_cell import CellRecord
-from lingprobe.solvers.settings import Settings
-from lingprobe.solvers.structural import DEPTH, DISTANCE, fit_maps, hold_out_trees, project, squared_distances
 from lingprobe_kernels import HOST, piece_size
 
 _SPEARMAN_LENGTHS = range(5, 51)
@@ -24,30 +27,20 @@ _EXAMPLE_LENGTHS = (8, 10, 12, 14)
 # From the rows of some sentences, [sentences, words]: distances [cells, sentences, words, words] and depths.
 Geometry = Callable[[Tensor], tuple[Tensor, Tensor]]
 
-
-@dataclass(frozen=True)
-class TreeProbes(CellRecord):
-    distance: Tensor  # [cells, rank, width], as is the next
-    depth: Tensor
-    converged: Tensor
-    validation: Tensor  # UUAS on held-out training sentences
-
-    @property
-    def l2(self) -> Tensor:
-        """None: they stop early instead."""
-        return self.validation * torch.nan
-
-    def geometry(self, values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        points = project(values, rows, torch.cat([self.distance, self.depth], dim=1))
-        for_distance, for_depth = points.chunk(2, dim=3)
-        # Measured from the first word, so that a large mean cannot swamp the differences.
-        return squared_distances(for_distance - for_distance[:, :, :1]), for_depth.square().sum(3)
+_UNSCORED_TAGS = ("PUNCT", "SPACE")
+# The work grows with the square of the length, and anything longer is hardly a sentence.
+_LONGEST = 256
 
 
-def chain(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The tree in which each word hangs from the one before."""
-    places = torch.arange(rows.shape[1], device=rows.device).float().expand(1, len(rows), -1)
-    return (places[..., None] - places[..., None, :]).abs(), places
+def build_tree_task(train: Sequence[RowSource], test: Sequence[RowSource], seed: int) -> TreeTask:
+    trained, tested = gather_parses(train), gather_parses(test)
+    texts = [parses.sentences for parses in trained]
+    require_enough_rows(_words(trained), _words(tested), len({number for own in texts for number in own.tolist()}))
+    kept, stopping, held = (
+        [parses.take(chosen) for parses, chosen in zip(trained, part, strict=True) if len(chosen)]
+        for part in hold_out_trees(texts, seed)
+    )
+    return TreeTask(kept, stopping, held, tested)
 
 
 @dataclass(frozen=True)
@@ -66,7 +59,7 @@ class TreeTask:
     def test_rows(self) -> Tensor:
         return torch.cat([parses.trees.rows.flatten() for parses in self.test])
 
-    def fit(self, values: Tensor, settings: Settings) -> TreeProbes:
+    def fit(self, values: Tensor, settings: SolverSettings) -> TreeProbes:
         kept, stopping = ([parses.trees.to(values.device) for parses in part] for part in (self.kept, self.stopping))
         distance, depth = fit_maps(values, kept, stopping, (DISTANCE, DEPTH), settings)
         converged = distance.converged & depth.converged
@@ -117,15 +110,29 @@ class TreeTask:
         return bootstrap.mean(found, torch.cat([parses.sentences for parses in self.test]), edges)
 
 
-def build_tree_task(train: Sequence[RowSource], test: Sequence[RowSource], seed: int) -> TreeTask:
-    trained, tested = gather_parses(train), gather_parses(test)
-    texts = [parses.sentences for parses in trained]
-    require_enough_rows(_words(trained), _words(tested), len({number for own in texts for number in own.tolist()}))
-    kept, stopping, held = (
-        [parses.take(chosen) for parses, chosen in zip(trained, part, strict=True) if len(chosen)]
-        for part in hold_out_trees(texts, seed)
-    )
-    return TreeTask(kept, stopping, held, tested)
+@dataclass(frozen=True)
+class TreeProbes(CellRecord):
+    distance: Tensor  # [cells, rank, width], as is the next
+    depth: Tensor
+    converged: Tensor
+    validation: Tensor  # UUAS on held-out training sentences
+
+    @property
+    def l2(self) -> Tensor:
+        """None: they stop early instead."""
+        return self.validation * torch.nan
+
+    def geometry(self, values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        points = project(values, rows, torch.cat([self.distance, self.depth], dim=1))
+        for_distance, for_depth = points.chunk(2, dim=3)
+        # Measured from the first word, so that a large mean cannot swamp the differences.
+        return squared_distances(for_distance - for_distance[:, :, :1]), for_depth.square().sum(3)
+
+
+def chain(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The tree in which each word hangs from the one before."""
+    places = torch.arange(rows.shape[1], device=rows.device).float().expand(1, len(rows), -1)
+    return (places[..., None] - places[..., None, :]).abs(), places
 
 
 class ExampleTree(NamedTuple):
@@ -183,3 +190,69 @@ def _sentence_scores(parses: Parses, distances: Tensor, depths: Tensor) -> tuple
     rooted = trees.depths[None].take_along_dim(roots, dim=2)[..., 0] == 0
     scores = rooted, spearman(distances, trees.distances).mean(2), spearman(depths, trees.depths)
     return *_edges(parses, distances), *(score.T for score in scores)
+
+
+class Parses(NamedTuple):
+    """Sentences with the same number of words."""
+
+    trees: Trees
+    sentences: Tensor  # their numbers, from 0 within their own text; copies share one
+    scored: Tensor  # [sentences, words]: false for punctuation
+
+    def take(self, chosen: Tensor) -> Parses:
+        return Parses(self.trees.take(chosen), self.sentences[chosen], self.scored[chosen])
+
+
+def word_rows(sources: Sequence[RowSource]) -> Iterator[dict[int, int]]:
+    """For each sentence, the row of the word at each position. Where every token is a row, it is the word's last."""
+    for _, rows in groupby(range(len(sources)), lambda row: sources[row].sentence):
+        yield {sources[row].position: row for row in rows}
+
+
+def gather_parses(sources: Sequence[RowSource]) -> list[Parses]:
+    """Of the sentences with a whole tree and 2 to 256 words. Paths still run through words that have no row."""
+    by_length: defaultdict[int, list[list[int]]] = defaultdict(list)
+    for rows in word_rows(sources):
+        if 1 < len(rows) <= _LONGEST and all(sources[row].word.depth is not None for row in rows.values()):
+            by_length[len(rows)].append(list(rows.values()))
+    numbers = text_numbers(sources)
+    return [_parses(sources, numbers, by_length[length]) for length in sorted(by_length)]
+
+
+def _parses(sources: Sequence[RowSource], numbers: Tensor, rows: list[list[int]]) -> Parses:
+    members = [[sources[row] for row in own] for own in rows]
+    positions = torch.tensor([[source.position for source in own] for own in members], device=HOST)
+    above = _ancestry([own[0].sentence_words for own in members], positions)
+    depths = above.sum(2) - 1
+    # The path between two words is what their ways to the root do not share.
+    distances = depths[:, :, None] + depths[:, None] + 2 - 2 * above @ above.mT
+    scored = torch.tensor([[source.word.upos not in _UNSCORED_TAGS for source in own] for own in members], device=HOST)
+    trees = Trees(torch.tensor(rows, device=HOST), distances, depths)
+    return Parses(trees, numbers[trees.rows[:, 0]], scored)
+
+
+def _ancestry(sentences: list[Sequence[Word]], positions: Tensor) -> Tensor:
+    """[sentences, positions, words]: 1 for a word itself and for each of its ancestors."""
+    longest = max(map(len, sentences))
+    heads = [[longest if word.head in (ROOT, None) else word.head for word in words] for words in sentences]
+    parents = torch.tensor([own + [longest] * (longest + 1 - len(own)) for own in heads], device=HOST)
+    above = torch.zeros(*positions.shape, longest + 1, device=HOST)
+    while (positions < longest).any():
+        above.scatter_(2, positions[..., None], 1.0)
+        positions = parents.gather(1, positions)
+    return above[..., :longest]
+
+
+def spanning_trees(distances: Tensor, members: Tensor, roots: Tensor) -> Tensor:
+    """Prim's algorithm on [..., words, words]: each member's parent. A root, or a word left out, is its own."""
+    words = torch.arange(distances.shape[-1], device=distances.device)
+    parents = words.expand(distances.shape[:-1])
+    nearest = torch.full_like(distances[..., 0], torch.inf)
+    newest, outside = roots[..., None], members.expand_as(parents)
+    for _ in words[1:]:
+        outside = outside & (words != newest)
+        offered = distances.take_along_dim(newest[..., None], dim=-2)[..., 0, :]
+        closer = outside & (offered < nearest)
+        nearest, parents = torch.where(closer, offered, nearest), torch.where(closer, newest, parents)
+        newest = nearest.masked_fill(~outside, torch.inf).argmin(-1, keepdim=True)
+    return parents

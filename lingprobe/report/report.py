@@ -1,22 +1,88 @@
-"""What `probe` returns."""
+"""`Report`, which `probe` returns, and the folder that it writes.
 
+A rerun replaces the report's own files, all together, and touches no other. Its page says what it takes to repeat
+the run: the command, the input files and the software.
+"""
+
+import hashlib
+import os
+import platform
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
-from typing import cast
+from typing import Any, NamedTuple, cast
 
+import torch
 from pandas import DataFrame
 from rich.console import Console
 
-from lingprobe.errors import InputError, require_choice
-from lingprobe.files import staged, write_whole
-from lingprobe.models.signature import Signatures
-from lingprobe.probing.ablation import SWEEP
-from lingprobe.probing.probe_file import FILE_NAME
-from lingprobe.probing.study import Findings
-from lingprobe.report import provenance, table, terminal
-from lingprobe.report.folder import PAGE, RESULTS, picture_name, require_report_folder
-from lingprobe.report.heatmap import heatmap_png
-from lingprobe.report.html.probe_page import probe_fragment
-from lingprobe.report.html.rendering import whole_page
+from lingprobe import __version__
+from lingprobe.models.identity import Signatures
+from lingprobe.models.interventions import parse_heads
+from lingprobe.probing.causal import SWEEP
+from lingprobe.probing.pipeline import Findings
+from lingprobe.probing.probes import PROBES_FILE
+from lingprobe.probing.structure import ExampleTree, TreeTask
+from lingprobe.report import MAKER, fragment, machine_line, spelled, terminal, whole_page
+from lingprobe.report.figures import (
+    Curves,
+    TileGrid,
+    TreeDrawing,
+    heatmap_png,
+    layer_curves,
+    score_grid,
+    sweep_grid,
+    tree_drawing,
+)
+from lingprobe.report.tables import (
+    LEGEND,
+    Section,
+    ablation_sections,
+    baseline_rows,
+    best_head_sections,
+    best_heads,
+    control_sections,
+    estimate,
+    head_grid,
+    layer_rows,
+    layer_sections,
+    main_metric,
+    metric_name,
+    number,
+    patching_sections,
+    probed_tasks,
+    results_table,
+    specific_heads,
+    specificity_sections,
+    unconverged,
+)
+from lingprobe.utils.errors import InputError, require_choice
+from lingprobe.utils.files import require_writable, staged, write_whole
+
+RESULTS, PAGE = "results.csv", "report.html"
+# What each file says of itself near its start. Pages and pictures name their maker; a picture that the
+# folder's results.csv accounts for need not.
+_MARKS = {RESULTS: b"task,condition,layer,head,metric", PROBES_FILE: b"lingprobe-probes"}
+_START_BYTES = 2**22
+
+_PACKAGES = ("torch", "transformers", "triton", "numba", "numpy", "spacy")
+_WITHOUT_EFFECT_ON_SCORES = ("out", "progress", "distributed", "memory", "cache")
+
+_QUESTIONS = {
+    "pos": "Each word's part of speech.",
+    "pos-ambiguous": "The part of speech of words that have several, which takes their context.",
+    "identity": "Which of the commonest words this is: how much of the word itself is kept.",
+    "depth": "How many edges lie between a word and its sentence's root.",
+    "structure": "The share of dependency edges that the distances between words recover.",
+    "deprel": "Each word's relation to its head.",
+    "xpos": "Each word's language-specific tag.",
+    "valence": "Whether a listed word is positive or negative.",
+    "label": "Each text's label.",
+    "lm-loss": "The model's own loss in predicting the test text's next token.",
+}
 
 
 class Report:
@@ -34,48 +100,48 @@ class Report:
         self._was_in_memory = isinstance(settings["model"], tuple | list)
         if self._was_in_memory:  # it may have changed since it was loaded under this name
             self.settings = settings | {"model": model, "signature": self._signature}
-        self.table = table.results_table(findings)
-        self.versions, self._checksums = provenance.versions(settings["device"]), provenance.checksums(settings)
+        self.table = results_table(findings)
+        self.versions, self._checksums = versions(settings["device"]), checksums(settings)
         self.probes, self._trees = findings.probes, findings.trees
         self.skipped = findings.skipped
         self.words_without_tokens = findings.words_without_tokens
         self.notes = findings.notes + [f"{task} was skipped: {reason}" for task, reason in self.skipped.items()]
         if self.words_without_tokens:
             self.notes.append(f"Words left out because they got no token of their own: {self.words_without_tokens:,}")
-        if unfinished := table.unconverged(self.table):
+        if unfinished := unconverged(self.table):
             self.notes.append(f"{unfinished} probes did not converge, and may score too low; see results.csv")
 
     def __repr__(self) -> str:
-        return f"<Report of {self.model} on {self.corpus}: {', '.join(table.probed_tasks(self.table))}>"
+        return f"<Report of {self.model} on {self.corpus}: {', '.join(probed_tasks(self.table))}>"
 
     def _repr_html_(self) -> str:
         checked = self.settings | {"signature": self._signature} | ({"model": "MODEL"} if self._was_in_memory else {})
-        machine = {name: provenance.spelled(self.settings[name]) for name in ("device", "dtype")}
-        run = {"command": provenance.command_parts(checked), "was_in_memory": self._was_in_memory}
+        machine = {name: spelled(self.settings[name]) for name in ("device", "dtype")}
+        run = {"command": command_parts(checked), "was_in_memory": self._was_in_memory}
         run["versions"] = {"back end": self.backend} | machine | self.versions
         facts = {"model": self.model, "corpus": self.corpus, "notes": self.notes, "checksums": self._checksums}
         return probe_fragment(self.table, self._trees, **facts, **run)
 
     def grid(self, task: str) -> DataFrame:
         """The heads' accuracy, R² or UUAS, with layers down and heads across."""
-        return table.head_grid(self._rows(task))
+        return head_grid(self._rows(task))
 
     def causal_grid(self, task: str) -> DataFrame:
         """The same for what ablating each head changes: the deepest layer's score, or for "lm-loss" the loss."""
-        if (grid := table.head_grid(self._rows(task), SWEEP, "change")).empty:
+        if (grid := head_grid(self._rows(task), SWEEP, "change")).empty:
             raise InputError('the causal grid comes from ablate="all"')
         return grid
 
     def best_heads(self, task: str) -> DataFrame:
         """The heads with their test scores, the best on held-out training rows first."""
-        return table.best_heads(self._rows(task))
+        return best_heads(self._rows(task))
 
     def specific_heads(self) -> DataFrame:
         """The heads that beat the majority baseline on pos-ambiguous, most syntax-specific first."""
-        return table.specific_heads(self.table)
+        return specific_heads(self.table)
 
     def show(self, console: Console | None = None) -> None:
-        machine = provenance.machine_line(self.backend, self.settings["device"], self.settings["dtype"])
+        machine = machine_line(self.backend, self.settings["device"], self.settings["dtype"])
         terminal.show(console or Console(), f"{self.model} on {self.corpus}", machine, self.table, self.notes)
 
     def save(self, folder: str | Path) -> None:
@@ -85,10 +151,149 @@ class Report:
         with staged(Path(folder)) as stage:
             write_whole(stage / RESULTS, self.table.to_csv(index=False, lineterminator="\n").encode())
             write_whole(stage / PAGE, whole_page(f"Probes of {self.model}", self._repr_html_()).encode())
-            self.probes.save(stage / FILE_NAME)
+            self.probes.save(stage / PROBES_FILE)
             for task in pictured:
                 write_whole(stage / picture_name(task), heatmap_png(self._rows(task), self.model))
 
     def _rows(self, task: str) -> DataFrame:
         require_choice("task in this report", task, list(self.table["task"].unique()))
-        return table.main_metric(self.table, task)
+        return main_metric(self.table, task)
+
+
+def picture_name(task: str) -> str:
+    return f"{task.replace(':', '-')}.png"  # Windows allows no colon in a file's name
+
+
+def require_report_folder(folder: Path, tasks: Iterable[str]) -> None:
+    """Fail now if a report of these tasks cannot go there, or would replace a file that no report wrote."""
+    require_writable(folder)
+    earlier = re.findall(rb"(?m)^([\w:\[\]-]+),(?:probe|intact),", _start(folder / RESULTS))
+    its_pictures = {picture_name(task.decode()) for task in earlier}
+    for name in sorted({RESULTS, PROBES_FILE, PAGE, *map(picture_name, tasks)} - its_pictures):
+        if (folder / name).exists() and _MARKS.get(name, MAKER.encode()) not in _start(folder / name):
+            raise InputError(f"cannot write to {folder}: its {name} is not from a report; choose another folder")
+
+
+def _start(path: Path) -> bytes:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return b""
+    with path.open("rb") as file:
+        return file.read(_START_BYTES)
+
+
+def command_parts(settings: Mapping[str, Any]) -> list[str]:
+    """`lingprobe probe`, then each option with its value, quoted for a shell. Defaults are spelled out too."""
+    given = {name: value for name, value in settings.items() if name not in _WITHOUT_EFFECT_ON_SCORES}
+    if given["device_map"] is not None:  # the command takes a strategy's name, and no device beside it
+        given |= {"device": None, "device_map": given["device_map"] if isinstance(given["device_map"], str) else "auto"}
+    elif torch.device(given["device"]).type == "cuda":  # the default where there is one; another machine may have none
+        given["device"] = None
+    given["signature"] = given.pop("signature")  # last, since it is long
+    return ["lingprobe probe", *(shlex.join(words) for name in given for words in _options(name, given[name]))]
+
+
+def _options(name: str, value: Any) -> Iterator[list[str]]:
+    flag = "--" + name.replace("_", "-")
+    if name in ("ablate", "patch"):
+        heads, sweep = parse_heads(name, value)
+        yield from ([flag, str(head)] for head in [*heads, *["all"] * sweep])
+    elif name == "heads":
+        yield from [] if value else [["--no-heads"]]
+    elif isinstance(value, bool | None):
+        yield from [[flag]] if value else []
+    elif name == "valence":
+        yield [flag, *map(str, value)]
+    elif name == "layers":
+        yield [flag, ",".join(str(int(layer)) for layer in value) or "0"]
+    elif name in ("tasks", "controls") and not isinstance(value, str):
+        yield from [[flag, ",".join(value)]] if len(value) else []
+    else:
+        yield [flag, spelled(value)]
+
+
+def versions(device: Any) -> dict[str, str]:
+    found = {"lingprobe": __version__, "Python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    gpu = f", {torch.cuda.get_device_name(device)}" if torch.device(device).type == "cuda" else ""
+    return found | {"machine": f"{platform.system()} {platform.machine()}{gpu}"}
+
+
+def checksums(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The SHA-256 of each file of text. A pipe cannot be read again, and has none."""
+    found = {}
+    for path in filter(None, (settings["data"], settings["test"], *(settings["valence"] or ()))):
+        if Path(path).is_file():
+            with Path(path).open("rb") as file:
+                found[str(path)] = hashlib.file_digest(file, "sha256").hexdigest()
+    return found
+
+
+class TaskView(NamedTuple):
+    name: str
+    question: str
+    sizes: tuple[int, int] | None
+    curves: Curves | None
+    heads: TileGrid | None
+    sweep: TileGrid | None
+    deepest: int
+    trees: dict[int, list[TreeDrawing]]  # the best layer's, then layer 0's
+    sections: list[Section]
+    folded: list[Section]
+
+
+def probe_fragment(table: DataFrame, trees: Mapping[int, list[ExampleTree]], **facts: object) -> str:
+    tasks = [_task_view(table, task, trees if task == TreeTask.name else {}) for task in table["task"].unique()]
+    others = [*specificity_sections(table), *patching_sections(table)]
+    legend = LEGEND if table["ci_low"].notna().any() else ""
+    return fragment("probe.html", summary=_summary(table), tasks=tasks, others=others, legend=legend, **facts)
+
+
+def _task_view(table: DataFrame, task: str, trees: Mapping[int, list[ExampleTree]]) -> TaskView:
+    rows, main, probed = table[table["task"] == task], main_metric(table, task), task in probed_tasks(table)
+    shown = dict.fromkeys([_best_layer(main), 0]) if trees else {}
+    ablations = list(ablation_sections(task, main))
+    details = [*layer_sections(task, rows), *control_sections(task, rows)]
+    return TaskView(
+        name=task,
+        question=_QUESTIONS.get(task, f"The feature {task.removeprefix('feat:')} of the words that have it."),
+        sizes=(rows["train_rows"].iloc[0], rows["test_rows"].iloc[0]) if probed else None,
+        curves=layer_curves(main),
+        heads=score_grid(main),
+        sweep=sweep_grid(main),
+        deepest=main["layer"].max(),
+        trees={layer: list(map(tree_drawing, trees[layer])) for layer in shown},
+        sections=list(best_head_sections(task, main)) if probed else ablations,
+        folded=details + ablations if probed else [],
+    )
+
+
+def _summary(table: DataFrame) -> list[dict[str, tuple[str, str]]]:
+    """For each task and column, a figure and what it is of."""
+    lines = []
+    for task in probed_tasks(table):
+        rows = main_metric(table, task)
+        metric, layers, baselines = rows["metric"].iloc[0], layer_rows(rows), baseline_rows(rows)["value"]
+        ceiling, baselines = baselines.get("ceiling"), baselines.drop("ceiling", errors="ignore")
+        layer, baseline = _best_layer(rows), baselines.fillna(-float("inf")).idxmax()
+        line = {
+            "task": (task, metric_name(metric)),
+            "best baseline": (number(baselines[baseline], metric), baseline),
+            "embeddings": (number(layers.at[0, "value"], metric), "layer 0"),
+            "best layer": (estimate(layers.loc[layer]), f"layer {layer}"),
+        }
+        if not (heads := best_heads(rows).assign(metric=metric)).empty:
+            line["best head"] = estimate(heads.iloc[0]), f"head {heads.at[0, 'layer']},{heads.at[0, 'head']}"
+            if table["beats_baseline"].notna().any():
+                line["heads above chance"] = str(heads["beats_baseline"].sum()), f"of {len(heads)}"
+        if ceiling is not None:
+            line["best possible"] = number(ceiling, metric), "ceiling"
+        lines.append(line)
+    columns = dict.fromkeys((column for line in lines for column in line), ("", ""))
+    return [columns | line for line in lines]
+
+
+def _best_layer(rows: DataFrame) -> int:
+    """On held-out training rows."""
+    return int(layer_rows(rows)["validation"].fillna(-float("inf")).idxmax())

@@ -1,6 +1,7 @@
-"""The report as terminal tables."""
+"""Reports and predictions as plain text."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from pandas import DataFrame
 from rich import box
@@ -8,14 +9,30 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lingprobe.printable import printable
-from lingprobe.probing.ablation import LOSS_TASK, SWEEP
-from lingprobe.report.causal_sections import ablation_sections, patching_sections
-from lingprobe.report.layout import LEGEND, Section, metric_name, number
-from lingprobe.report.probe_sections import best_head_sections, control_sections, layer_sections, specificity_sections
-from lingprobe.report.table import best_heads, head_grid, main_metric, probed_tasks, unsure_changes
+from lingprobe.probing.causal import LOSS_TASK, SWEEP
+from lingprobe.report.tables import (
+    LEGEND,
+    Section,
+    ablation_sections,
+    best_head_sections,
+    best_heads,
+    control_sections,
+    head_grid,
+    layer_sections,
+    main_metric,
+    metric_name,
+    number,
+    patching_sections,
+    probed_tasks,
+    specificity_sections,
+    unsure_changes,
+)
+from lingprobe.utils.files import write_whole
+from lingprobe.utils.terminal import printable
 
 _Headed = Iterator[tuple[str, Table]]
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def show(console: Console, title: str, machine: str, table: DataFrame, notes: list[str]) -> None:
@@ -88,3 +105,20 @@ def _grid_tables(entries: DataFrame, styles: DataFrame, width: int) -> Iterator[
         heads = entries.columns[first : first + step]
         lines = ([Text(str(k)), *(Text(entries.at[k, h], styles.at[k, h]) for h in heads)] for k in entries.index)
         yield plain_table(["layer", *(f"h{head}" for head in heads)], lines, compact=True)
+
+
+def show_predictions(table: DataFrame) -> None:
+    cells = {
+        task: f"\nlayer {layer}" if head is None else f"\nhead {layer},{head}"
+        for task, (layer, head) in table.attrs["cells"].items()
+    }
+    entries = table.map(lambda entry: f"{entry:z.2f}" if isinstance(entry, float) else str(entry))
+    Console().print(plain_table((name + cells.get(name, "") for name in table), entries.itertuples(index=False)))
+
+
+def save_predictions(table: DataFrame, path: Path) -> None:
+    """An apostrophe keeps a spreadsheet from running a word as a formula."""
+    inert = table.map(
+        lambda entry: f"'{entry}" if isinstance(entry, str) and entry.startswith(_FORMULA_STARTS) else entry
+    )
+    write_whole(path, inert.to_csv(index=False, lineterminator="\n").encode())

@@ -1,12 +1,41 @@
-"""What a generation is steered by."""
+"""What a generation is steered by, in one model's terms: its tokens, its heads and the scale of its states."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from lingprobe.steering.calibration import Calibration
-from lingprobe.steering.spelling import Spelling
+from lingprobe.decoding.decoder import CausalModel, Decoder, shared_length
+from lingprobe.models.identity import ProbedHeads
+from lingprobe.models.interventions import parse_heads
+from lingprobe.steering.bags import TOPICS, Bag, entry_pattern, follows_a_space, joins, merged, read_bags
+from lingprobe.utils.errors import InputError
+from lingprobe_kernels import HOST
+
+_TEXT = (
+    "The rain had stopped by noon, so we walked to the market and bought bread. Prices rose again last year, the "
+    'report says, although nobody knows why. "Is it good?" she asked. It was terrible, but the children loved it. '
+    "To install the program, open the file and follow the steps."
+)
+
+# Entries are spelled after this word. Some tokenizers treat a text's first space in a way of their own.
+_LEAD = "The"
+_LOWEST_LOG_CHANCE = -600.0  # within float64
+_FOLLOWERS, _LOWEST_END_CHANCE = 30, 1e-3
+_LONGEST_ENTRY = 64  # tokens
+
+_WORDS_FOR_A_TOPIC = 8
+_RELATED_PER_WORD, _MOST_RELATED = 3, 150
+_MAIN_AXES, _SAMPLED_ROWS = 16, 1024
+
+HeadList = Iterable[tuple[int, int] | str]
 
 
 @dataclass(frozen=True)
@@ -30,3 +59,165 @@ class Attributes:
     def class_loss(self, mean_states: Tensor) -> Tensor:
         assert self.classifier is not None
         return -self.classifier(mean_states).log_softmax(1)[:, self.class_index]
+
+
+def head_mask(heads: HeadList, decoder: Decoder) -> Tensor:
+    """[layers, kv heads]. Heads count from 1, as in a probe's results; each stands for its key/value group."""
+    if isinstance(heads, ProbedHeads) and not heads.belong_to(decoder):
+        other = heads.model or "one with no name"
+        raise InputError(f"these heads are from a probe of another model, {other}; probe the model that you steer")
+    mask = torch.zeros(decoder.layers, decoder.kv_heads, dtype=torch.float32, device=HOST)
+    for layer, head in parse_heads("steer_heads", heads.split() if isinstance(heads, str) else list(heads))[0]:
+        if not (1 <= layer <= decoder.layers and 1 <= head <= decoder.heads):
+            extent = f"layers 1 to {decoder.layers} and heads 1 to {decoder.heads}"
+            raise InputError(f"there is no head {layer},{head}: the model has {extent}")
+        mask[layer - 1, (head - 1) * decoder.kv_heads // decoder.heads] = 1
+    if not mask.any():
+        raise InputError("steer_heads is empty")
+    return mask.to(decoder.device)
+
+
+class Calibration(NamedTuple):
+    """The units in which `strength` measures a model: the spread of its cache and its states on ordinary text."""
+
+    cache_scales: Tensor  # [layers, 2, kv heads]: the root mean square of each head's keys and values
+    states: Tensor  # [tokens, width], after the final norm
+
+
+def calibrate(model: CausalModel) -> Calibration:
+    """The start token is left out: models park their attention there, and its numbers are like no other's."""
+    tokens = model.contexts([_TEXT], chat=False)[0][: model.decoder.context]
+    cache, states = model.decoder.read_one(tokens)
+    return Calibration(cache.entries[:, :, 0, :, 1:].square().mean((3, 4)).sqrt(), states[1:])
+
+
+class Spelling(NamedTuple):
+    """A bag's entry as tokens, each with the chance that the entry goes on from there to its end."""
+
+    tokens: tuple[int, ...]
+    weights: list[float]  # for each token: the entry's weight × the model's probability of the tokens after it
+
+
+class Speller:
+    """Weighing a piece by its completion makes a bag's mass the probability of its whole entries.
+
+    So " a" counts for little as the start of "apron", however likely " a" is.
+    """
+
+    def __init__(self, model: CausalModel) -> None:
+        self._model = model
+        self._chances: dict[tuple[int, ...], list[float]] = {}
+        self._ends: dict[tuple[int, ...], float] = {}
+        self._pieces: dict[int, str] = {}
+        self._context = model.start + model.tokenize([_LEAD])[0]
+
+    def spell(self, bag: Bag, any_case: bool, whole_words: bool) -> list[Spelling]:
+        """`any_case` adds each entry in lower case, and as it would open a sentence or a line.
+
+        With `whole_words`, an entry also counts by the chance that the word ends there: "imp" mostly goes on.
+        """
+        forms = [(entry, _LEAD, _inside_a_text(entry)) for entry in bag]
+        for entry, _, form in list(forms) if any_case else ():
+            opening = entry[0].upper() + entry[1:]
+            others = (_LEAD, form.lower()), (_LEAD, form.removesuffix(entry) + opening), (f"{_LEAD}\n", opening)
+            forms += [(entry, *other) for other in others]
+        if whole_words and all(entry.istitle() for entry in bag):  # a list may be capitalised for its looks alone
+            forms += [(entry, before, form.lower()) for entry, before, form in forms]
+        encoded = self._tokens_after([(before, form) for _, before, form in forms])
+        weights: dict[tuple[int, ...], float] = {}
+        for (entry, _, _), tokens in zip(forms, encoded, strict=True):
+            if not tokens:
+                raise InputError(f"the model's tokenizer cannot spell the bag entry {entry!r}")
+            if len(tokens) > _LONGEST_ENTRY:
+                raise InputError(f"the bag entry {entry[:40]!r}... is over {_LONGEST_ENTRY} tokens; give one per line")
+            weights.setdefault(tokens, bag[entry])
+        self._measure([tokens for tokens in weights if tokens not in self._chances])
+        if whole_words:
+            self._measure_ends([tokens for tokens in weights if tokens not in self._ends])
+            weights = {tokens: weight * self._ends[tokens] for tokens, weight in weights.items()}
+        return [Spelling(tokens, [weight * c for c in self._chances[tokens]]) for tokens, weight in weights.items()]
+
+    def single_tokens(self, entries: Iterable[str]) -> list[int]:
+        """Of those entries that take just one."""
+        encoded = self._tokens_after([(_LEAD, _inside_a_text(entry)) for entry in entries])
+        return [tokens[0] for tokens in encoded if len(tokens) == 1]
+
+    def piece(self, token: int) -> str:
+        """What the token spells inside a text."""
+        if token not in self._pieces:
+            self._pieces[token] = self._model.continuation(self._context, [token])
+        return self._pieces[token]
+
+    def pieces(self, context: list[int], token_ids: list[int], text: str) -> list[str]:
+        """Each token's part of `text`, which they spell after `context`. A split character goes to its last token."""
+        ends = [0]
+        for count, token in enumerate(token_ids, start=1):
+            piece = self.piece(token)
+            if count < len(token_ids) and "\ufffd" not in piece and text.startswith(piece, ends[-1]):
+                ends.append(ends[-1] + len(piece))
+            else:
+                ends.append(max(shared_length(text, self._model.continuation(context, token_ids[:count])), ends[-1]))
+        return [text[start:end] for start, end in pairwise(ends)]
+
+    def _tokens_after(self, texts: Sequence[tuple[str, str]]) -> Iterator[tuple[int, ...]]:
+        """For each lead and form, the form's own tokens; none if the tokenizer cannot spell it there."""
+        leads = dict(zip((_LEAD, f"{_LEAD}\n"), self._model.tokenize([_LEAD, f"{_LEAD}\n"]), strict=True))
+        for (before, _), token_ids in zip(texts, self._model.tokenize(list(map("".join, texts))), strict=True):
+            lead = leads[before]
+            tokens = tuple(token_ids[len(lead) :])
+            yield tokens if token_ids[: len(lead)] == lead and self._model.tokenizer.unk_token_id not in tokens else ()
+
+    def _measure(self, entries: list[tuple[int, ...]]) -> None:
+        lead, phrases = self._context, [tokens for tokens in entries if len(tokens) > 1]
+        self._chances |= {tokens: [1.0] for tokens in entries}
+        scored = self._model.decoder.log_probabilities([[*lead, *tokens] for tokens in phrases], len(lead) + 1)
+        for tokens, later in zip(phrases, scored, strict=True):
+            from_the_end = accumulate(reversed(later), initial=0.0)
+            self._chances[tokens] = [math.exp(max(total, _LOWEST_LOG_CHANCE)) for total in from_the_end][::-1]
+
+    def _measure_ends(self, entries: list[tuple[int, ...]]) -> None:
+        lead = self._context
+        followers = self._model.decoder.likeliest_next([[*lead, *tokens] for tokens in entries], _FOLLOWERS)
+        for tokens, shares in zip(entries, followers, strict=True):
+            text = self._model.continuation(lead, list(tokens))
+            ending = sum(share for token, share in shares.items() if not joins(text, self.piece(token)))
+            self._ends[tokens] = max(ending / sum(shares.values()), _LOWEST_END_CHANCE)
+
+
+def _inside_a_text(entry: str) -> str:
+    return " " * follows_a_space(entry) + entry
+
+
+class Thesaurus:
+    """Words that belong with a bag's, by the model's embeddings. They carry a topic on without repeating the bag."""
+
+    def __init__(self, model: CausalModel, speller: Speller) -> None:
+        self._speller, self._table = speller, model.decoder.embeddings.weight.detach()
+        # The embeddings' main axes tell how common a word is and how it is written, not what it means.
+        rows = self._table[:: max(len(self._table) // _SAMPLED_ROWS, 1)].float()
+        vectors = torch.linalg.eigh((rows @ rows.T).cpu()).eigenvectors  # which Apple's GPUs lack
+        leading = vectors[:, -min(_MAIN_AXES, rows.shape[1] // 4) :].to(rows.device)
+        self._axes = torch.nn.functional.normalize(leading.T @ rows)
+        on_axes = (self._table @ self._axes.T.to(self._table.dtype)).float().square().sum(1)
+        self._norms = (self._table.norm(dim=1).float().square() - on_axes).clamp_min(1e-6).sqrt()
+        # The built-in topics together stand for what any bag's words have in common.
+        self._background = speller.single_tokens(merged(read_bags(TOPICS)))
+        self._found: dict[tuple[frozenset[str], frozenset[str]], Bag] = {}
+
+    def related(self, bag: Bag, avoided: Bag) -> Bag:
+        """None for a few words, which may have been chosen for themselves and not as a topic."""
+        if (key := (frozenset(bag), frozenset(avoided))) not in self._found:
+            self._found[key] = self._nearest(bag, avoided)
+        return self._found[key]
+
+    def _nearest(self, bag: Bag, avoided: Bag) -> Bag:
+        if len(own := self._speller.single_tokens(bag)) < _WORDS_FOR_A_TOPIC or not self._background:
+            return {}
+        direction = self._table[own].float().mean(0) - self._table[self._background].float().mean(0)
+        direction -= self._axes @ direction @ self._axes
+        cosines = (self._table @ direction.to(self._table.dtype)) / self._norms
+        count, listed = min(_RELATED_PER_WORD * len(own), _MOST_RELATED), entry_pattern([*bag, *avoided])
+        nearest = cosines.topk(min(6 * count, len(cosines))).indices.tolist()
+        pieces = map(self._speller.piece, nearest)
+        words = [piece[1:] for piece in pieces if re.fullmatch(r" [^\W\d_]{3,}", piece) and not listed.search(piece)]
+        return dict.fromkeys(words[:count], 1.0)

@@ -1,6 +1,11 @@
-"""`Evaluator`: how far steered samples follow their attribute, and what that costs in fluency."""
+"""`Evaluator`: how far steered samples follow their attribute, and what that costs in fluency.
 
+The models that judge them had no part in the steering.
+"""
+
+import copy
 import math
+import os
 import re
 from collections.abc import Collection, Sequence
 from functools import cache, partial
@@ -12,16 +17,19 @@ import pandas
 import torch
 
 from lingprobe import defaults
-from lingprobe.errors import InputError
-from lingprobe.models.causal_model import CausalModel, open_causal_model
-from lingprobe.models.language_model import ModelSource
-from lingprobe.models.loading import load_tokenizer
-from lingprobe.models.tokenization import decode
+from lingprobe.decoding.decoder import CausalModel, open_causal_model, shared_length
+from lingprobe.models.loading import ModelSource, device_for, load_classifier, load_tokenizer
+from lingprobe.models.tokenization import decode, left_unchanged
+from lingprobe.models.working_copy import working_copy
 from lingprobe.steering.bags import BagSource, entry_pattern, merged, read_bags
-from lingprobe.steering.judges import Classifier, log_likelihoods
-from lingprobe.steering.samples import Sample
+from lingprobe.steering.samples import Sample, opening
+from lingprobe.utils.devices import placing_weights, resolve_dtype
+from lingprobe.utils.errors import InputError
+from lingprobe_kernels import full_precision
 
 _OWN_SHARE = 0.25  # of the samples: a few may have tokens that a copy added, or match by chance
+
+_TEXTS_AT_ONCE = 32
 
 
 class Evaluator:
@@ -113,3 +121,57 @@ def _diversity(samples: Sequence[Sample]) -> dict[str, float]:
     within = {f"dist_{n}": fmean(sample.distinct(n) for sample in samples) for n in (1, 2, 3)}
     pooled = {n: [gram for sample in samples for gram in sample.ngrams(n)] for n in (1, 2, 3)}
     return within | {f"pooled_dist_{n}": len(set(grams)) / max(len(grams), 1) for n, grams in pooled.items()}
+
+
+def log_likelihoods(judge: CausalModel, samples: Sequence[Sample]) -> list[float]:
+    """Of every token of the samples' texts, given their prompts. Long texts are read in half-overlapping windows."""
+    openings = [opening(sample.prompt, sample.chat) for sample in samples]
+    wholes = judge.contexts([start + sample.text for start, sample in zip(openings, samples, strict=True)], chat=False)
+    half, windows, given = judge.decoder.context // 2, [], []
+    for prompt, whole in zip(judge.contexts(openings, chat=False), wholes, strict=True):
+        for first in range(max(shared_length(prompt, whole), 1), len(whole), half):
+            windows.append(whole[max(first - half, 0) : first + half])
+            given.append(min(first, half))
+    with full_precision(judge.decoder.device):
+        return [score for window in judge.decoder.log_probabilities(windows, given) for score in window]
+
+
+class Classifier:
+    """A transformers model for sequence classification."""
+
+    def __init__(self, source: ModelSource, device: str | torch.device | None, dtype: str | torch.dtype | None) -> None:
+        self._device = device_for(source, device)
+        if isinstance(source, str | os.PathLike):
+            source = load_classifier(os.fspath(source), resolve_dtype(dtype, self._device))
+        model, self._tokenizer = source[0], copy.copy(source[1])
+        self._tokenizer.truncation_side = "left"  # or a long prompt would crowd out the text that is to be judged
+        with placing_weights(self._device):
+            self._model = working_copy(model, self._device, resolve_dtype(dtype, self._device, model.dtype))
+        self._labels = {str(name).lower(): int(index) for index, name in model.config.id2label.items()}
+        # A causal classifier finds a text's last token by the pad token that its own config names.
+        pad_token = self._tokenizer.pad_token_id
+        self._can_pad = pad_token is not None and pad_token == getattr(model.config, "pad_token_id", None)
+        # Two short, since RoBERTa counts positions from 2.
+        self._longest = min(self._tokenizer.model_max_length, model.config.max_position_embeddings - 2)
+
+    def class_index(self, label: str | int | None) -> int:
+        name = str(label).lower()
+        if name in self._labels or (name.isdecimal() and int(name) in self._labels.values()):
+            return self._labels[name] if name in self._labels else int(name)
+        problem = "give the classifier's label" if label is None else f"the classifier has no label {label!r}"
+        raise InputError(f"{problem}; choose from {', '.join(self._labels)}")
+
+    @torch.no_grad()
+    def predict(self, samples: Sequence[Sample]) -> list[int]:
+        """Each sample's class, from its prompt and text together, or from as much of their end as fits."""
+        texts = [sample.text if sample.chat else sample.prompt + sample.text for sample in samples]
+        step = _TEXTS_AT_ONCE if self._can_pad else 1
+        options = {"truncation": True, "max_length": self._longest}
+        options |= {"padding": step > 1, "padding_side": "right"}  # an encoder reads its answer at position 0
+        classes = []
+        for first in range(0, len(texts), step):
+            with left_unchanged(self._tokenizer):
+                batch = self._tokenizer(texts[first : first + step], return_tensors="pt", **options)
+            with full_precision(self._device):
+                classes += self._model(**batch.to(self._device)).logits.argmax(1).tolist()
+        return classes

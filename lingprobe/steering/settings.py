@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
-from lingprobe.errors import InputError, require_choice
+from lingprobe.utils.errors import InputError, require_choice
 
 WINDOWS = ("oldest", "recent")
 # The defaults that differ from run_pplm.py's when `strength` sizes the steps.

@@ -1,5 +1,7 @@
 """`Steerer`: a model, prepared once, that generates steered text."""
 
+from __future__ import annotations
+
 import os
 from collections import ChainMap, Counter
 from collections.abc import Callable, Sequence
@@ -11,32 +13,17 @@ import torch
 from torch.nn import functional
 
 from lingprobe import defaults
-from lingprobe.errors import InputError
-from lingprobe.models.causal_model import open_causal_model
-from lingprobe.models.customised import model_state
-from lingprobe.steering.attributes import Attributes
+from lingprobe.decoding.decoder import open_causal_model
+from lingprobe.models.working_copy import model_state
+from lingprobe.steering.attributes import Attributes, Calibration, HeadList, Speller, Thesaurus, calibrate, head_mask
 from lingprobe.steering.bags import Bag, BagSource, merged, read_bags
-from lingprobe.steering.batch import Request
-from lingprobe.steering.calibration import Calibration, calibrate
-from lingprobe.steering.chosen_heads import HeadList, head_mask
-from lingprobe.steering.generation import require_room_for_samples, run_requests
-from lingprobe.steering.heads import HeadSource, head_for, open_head
-from lingprobe.steering.ranking import bag_scores, best
-from lingprobe.steering.related_words import Thesaurus
-from lingprobe.steering.samples import Sample
+from lingprobe.steering.classifier import HeadSource, head_for, open_head
+from lingprobe.steering.generation import Request, require_room_for_samples, run_requests
+from lingprobe.steering.samples import Sample, bag_scores, best
 from lingprobe.steering.settings import Settings
-from lingprobe.steering.spelling import Speller
-from lingprobe.team import team_for
+from lingprobe.utils.distributed import team_for
+from lingprobe.utils.errors import InputError
 from lingprobe_kernels import full_precision
-
-
-class _Job(NamedTuple):
-    prompts: list[str]
-    requests: list[Request]  # prompt by prompt, and the candidates for one sample together
-    bags: list[Bag]
-    avoided: Bag
-    attributes: Attributes
-    settings: Settings
 
 
 class Steerer:
@@ -252,3 +239,12 @@ class Steerer:
             losses = job.attributes.class_loss(self._decoder.mean_states(texts)).tolist()
             scores = [score - loss for score, loss in zip(scores, losses, strict=True)]
         return [best(candidates[i : i + count], scores[i : i + count]) for i in range(0, len(candidates), count)]
+
+
+class _Job(NamedTuple):
+    prompts: list[str]
+    requests: list[Request]  # prompt by prompt, and the candidates for one sample together
+    bags: list[Bag]
+    avoided: Bag
+    attributes: Attributes
+    settings: Settings

@@ -16,16 +16,16 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 
 from lingprobe import InputError, probe
 from lingprobe.activations import budget
-from lingprobe.activations.archive import Archive
-from lingprobe.activations.shelves import MemoryShelf, ScratchShelf
-from lingprobe.corpus.sentence import whole_text
+from lingprobe.activations.loader import Archive
+from lingprobe.activations.store import MemoryShelf, ScratchShelf
+from lingprobe.data.sentence import whole_text
+from lingprobe.linear.grid import ProbeGrid
 from lingprobe.models.capture import capture
-from lingprobe.models.encoding import encode
-from lingprobe.models.language_model import open_model
-from lingprobe.probing import study
+from lingprobe.models.loading import open_model
+from lingprobe.models.tokenization import encode
+from lingprobe.probing import pipeline
+from lingprobe.probing.study import Workbench
 from lingprobe.probing.tasks import Task
-from lingprobe.probing.workbench import Workbench
-from lingprobe.solvers.grid import ProbeGrid
 from lingprobe_kernels import devices
 
 # Ridge takes few operations, each of which is slow on the pretend card.
@@ -252,13 +252,13 @@ def test_a_layer_that_the_card_has_no_room_for_is_fitted_on_the_host(run, on_cpu
 
 def test_causal_checks_go_on_in_little_memory(run, on_cpu, leave, monkeypatch):
     expected = on_cpu(checked=True)
-    before(monkeypatch, study, "patching_scores", lambda *_: leave(1_000_000))
+    before(monkeypatch, pipeline, "patching_scores", lambda *_: leave(1_000_000))
     assert_same_scores(run(**CAUSAL_CHECKS).table, expected, 0.01)
 
 
 def test_checks_with_no_memory_at_all_lose_no_finished_result(run, on_cpu, leave, monkeypatch, tmp_path):
     expected = on_cpu(checked=True).query("task != 'lm-loss' and not condition.str.match('ablate|patch')")
-    before(monkeypatch, study, "patching_scores", lambda *_: leave(30_000))
+    before(monkeypatch, pipeline, "patching_scores", lambda *_: leave(30_000))
     report = run(**CAUSAL_CHECKS, out=tmp_path)
     report.show()
     assert_same_scores(report.table, expected.reset_index(drop=True), 0.01)

@@ -8,7 +8,7 @@ from tiny_steering import PROMPT, WORDS
 from transformers import AutoModelForSequenceClassification
 
 from lingprobe import AttributeHead, Evaluator, Probes, Sample, Steerer, best_heads, probe, train_head
-from lingprobe.corpus.conllu import SAMPLE_CORPUS
+from lingprobe.data.conllu import SAMPLE_CORPUS
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ import torch
 from oracles import assert_ridge_optimal, assert_softmax_optimal
 
 from lingprobe import InputError, RidgeProbe, SoftmaxProbe
-from lingprobe.solvers import lbfgs, softmax
-from lingprobe.solvers.features import Features
+from lingprobe.linear import lbfgs, softmax
+from lingprobe.linear.grid import Features
 from lingprobe_kernels import operations
 from lingprobe_kernels.design.reference import Design
 

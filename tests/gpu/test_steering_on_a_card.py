@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers import DynamicCache
 
 from lingprobe import InputError, Steerer, perturb_past
-from lingprobe.steering.batch import Batch
+from lingprobe.steering.generation import Batch
 
 RULES = {
     "plain": {},

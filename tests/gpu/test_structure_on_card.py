@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from test_structure import corpus, embedded
+from tiny_corpora import corpus, embedded
 
-from lingprobe.probing.bootstrap import Bootstrap
+from lingprobe.linear.grid import SolverSettings
+from lingprobe.probing.statistics import Bootstrap
 from lingprobe.probing.structure import build_tree_task
-from lingprobe.solvers.settings import Settings
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def planted():
 def test_the_scores_are_the_hosts(planted):
     (task, values), found = planted, []
     for own in values, values.cuda():
-        probes = task.fit(own, Settings(max_iter=8))
+        probes = task.fit(own, SolverSettings(max_iter=8))
         found.append(torch.cat(list(task.evaluate(probes, own, Bootstrap(40, 0, 0)).values())))
     assert found[0][0, 0] > 0.7 > 0.5 > found[0][0, 1]
     torch.testing.assert_close(found[1][:2], found[0][:2], rtol=0, atol=0.05)
@@ -31,6 +31,6 @@ def test_an_epoch_waits_for_the_card_at_most_once_for_each_probe(planted, preten
     (task, values), syncs = planted, []
     for epochs in 1, 4:
         with pretend.counting() as counts:
-            task.fit(values.cuda(), Settings(max_iter=epochs))
+            task.fit(values.cuda(), SolverSettings(max_iter=epochs))
         syncs.append(counts.syncs)
     assert syncs[1] - syncs[0] <= 2 * 3

@@ -1,1 +1,0 @@
-"""Files to sentences and words, and words to tokens."""

@@ -1,0 +1,122 @@
+"""Annotated sentences, whatever file they came from, and the alignment of their words with tokens."""
+
+import codecs
+import re
+import string
+import unicodedata
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+ROOT = -1
+_PIECE = re.compile(r"\w+|\S")  # so that a tokenized text, with spaces around its punctuation, equals the original
+
+POOLS = ("last", "first", "mean", "every")
+
+
+@dataclass(slots=True)
+class Word:
+    form: str
+    start: int  # characters of the sentence's text
+    end: int
+    upos: str | None = None
+    depth: int | None = None  # edges to the root; None where the tree is not annotated
+    head: int | None = None  # the parent's index in the sentence, or ROOT
+    deprel: str | None = None
+    xpos: str | None = None
+    feats: str | None = None  # as in CoNLL-U: Case=Nom|Number=Sing
+    label: str | None = None  # a labelled text is one long word
+
+
+@dataclass(slots=True)
+class Sentence:
+    text: str
+    words: list[Word]
+    document: int = 0
+    markup: bool = False  # whether a special token that the text spells is that token
+
+
+def whole_text(text: str, label: str | None = None) -> Sentence:
+    """A text that is probed as a whole, and read as its tokenizer reads it."""
+    return Sentence(text, [Word(text, 0, len(text), label=label)], markup=True)
+
+
+def first_copies(texts: Iterable[str]) -> list[int]:
+    """For each text, the index of the first that equals it. Case and spacing, which models may drop, do not count."""
+    firsts: dict[str, int] = {}
+    plain = (" ".join(_PIECE.findall(unicodedata.normalize("NFKC", text).casefold())) for text in texts)
+    return [firsts.setdefault(text, index) for index, text in enumerate(plain)]
+
+
+class Row(NamedTuple):
+    """The mean of tokens `start` to `stop - 1`, labelled by the sentence's word at index `word`."""
+
+    word: int
+    start: int
+    stop: int
+
+
+Extent = tuple[int, int, int]  # as a Row, with all the tokens that overlap the word
+
+
+def word_tokens(sentence: Sentence, offsets: Sequence[tuple[int, int]]) -> list[Extent]:
+    """Of each word that has any."""
+    visible = [token for token, (start, end) in enumerate(offsets) if end > start]
+    starts, ends = [offsets[token][0] for token in visible], [offsets[token][1] for token in visible]
+    return [
+        (index, visible[low], visible[high - 1] + 1)
+        for index, word in enumerate(sentence.words)
+        if (low := bisect_right(ends, word.start)) < (high := bisect_left(starts, word.end))
+    ]
+
+
+def align(
+    sentence: Sentence, offsets: Sequence[tuple[int, int]], pool: str, extents: list[Extent] | None = None
+) -> list[Row]:
+    """The rows of a sentence whose tokens cover the character spans `offsets`."""
+    if pool == "every":
+        return _token_rows(sentence, offsets)
+    return [
+        Row(word, stop - 1 if pool == "last" else start, start + 1 if pool == "first" else stop)
+        for word, start, stop in extents or word_tokens(sentence, offsets)
+    ]
+
+
+def sharing_words(extents: Sequence[Extent]) -> set[int]:
+    """Those that have a token in common with a neighbour."""
+    return {word for (one, _, stop), (other, start, _) in pairwise(extents) if stop > start for word in (one, other)}
+
+
+def _token_rows(sentence: Sentence, offsets: Sequence[tuple[int, int]]) -> list[Row]:
+    ends = [word.end for word in sentence.words]
+    rows = []
+    for token, (start, end) in enumerate(offsets):
+        first_visible = end - len(sentence.text[start:end].lstrip(string.whitespace))
+        index = bisect_right(ends, first_visible)
+        if index < len(ends) and sentence.words[index].start <= first_visible:
+            rows.append(Row(index, token, token + 1))
+    return rows
+
+
+def decode_pieces(pieces: Sequence[bytes]) -> tuple[str, list[tuple[int, int]]]:
+    """The text that byte tokens spell, and the characters that each touches.
+
+    A character cut off at either end of the sequence, or otherwise broken, becomes U+FFFD.
+    """
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    parts, offsets, length = [], [], 0
+    for piece in pieces:
+        first = decoder.decode(piece[:1])
+        start = length + len(first) + _unfinished(decoder) - 1
+        rest = decoder.decode(piece[1:])
+        parts += [first, rest]
+        length += len(first) + len(rest)
+        offsets.append((start, length + _unfinished(decoder)))
+    return "".join(parts) + decoder.decode(b"", final=True), offsets
+
+
+def _unfinished(decoder: codecs.IncrementalDecoder) -> int:
+    """How many characters the bytes that the decoder is holding back will become."""
+    return len(decoder.getstate()[0].decode("utf-8", "replace"))

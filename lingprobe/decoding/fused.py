@@ -1,0 +1,274 @@
+"""What makes a decoding step quick: fused blocks, frozen linear maps, and the replay of a recorded step.
+
+On a GPU launches set the pace, and not the arithmetic. So each residual addition goes with the next norm, and rotary
+positions take one launch. Names say which module plays which part, and a trial says whether that was right.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lingprobe.decoding.forward_pass import TOLERANCE, ForwardPass, distance, in_fp32, trial_tokens
+from lingprobe.decoding.kv_cache import Attention
+from lingprobe_kernels import HOST, CudaGraphs, Norm, Operations, OpGraph, Scoring, free_bytes
+from lingprobe_kernels import operations as operations_named
+
+if TYPE_CHECKING:
+    from lingprobe.decoding.decoder import Decoder
+
+_TRIAL_ROWS = 3
+
+# In bytes. A step with more intermediates than this is bound by its arithmetic.
+_LONGEST_TAPE = 2**29
+
+
+def fused_body(own: ForwardPass, operations: Operations) -> FusedBody | None:
+    """None unless it is seen to compute what the model's own modules do. The trial uses the reference operations."""
+    model, scorings = own.model, {}
+
+    def mix(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """In place of attention, whose scores would hide a rotation."""
+        scorings[layer] = scoring
+        return (query + (key + value).repeat_interleave(query.shape[1] // key.shape[1], 1)).tanh().transpose(1, 2)
+
+    with in_fp32(model):
+        tokens = trial_tokens(model, _TRIAL_ROWS)[:, None]
+        embeddings, positions = model.get_input_embeddings()(tokens), tokens % model.config.max_position_embeddings
+        expected = own(embeddings, positions, mix).hidden
+        try:
+            fused = _of_parts(own.body, dict(scorings), operations_named("reference", model.device))
+            found = fused(embeddings, positions, mix)
+        except (AttributeError, TypeError, ValueError, RuntimeError):  # a module is missing, or of another kind
+            return None
+        return fused._replace(operations=operations) if distance(found, expected) <= TOLERANCE else None
+
+
+class FusedBody(NamedTuple):
+    """A model's blocks for one token, in few launches. Its own linear maps and MLPs run."""
+
+    operations: Operations
+    blocks: list[_Block]
+    scorings: dict[int, Scoring]  # by layer, in the order of the blocks
+    final_norm: Norm
+    position_table: nn.Module | None
+    rotary: nn.Module | None
+
+    def __call__(self, embeddings: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        """[rows, 1, width], from embeddings of that shape and positions of [rows, 1]."""
+        update = embeddings.squeeze(1)
+        stream = None if self.position_table is None else self.position_table(positions.squeeze(1))
+        kinds = dict.fromkeys(block.rotary_kind for block in self.blocks)
+        angles = {kind: self.rotary(embeddings, positions, *kind) for kind in kinds} if self.rotary is not None else {}
+        for block, (layer, scoring) in zip(self.blocks, self.scorings.items(), strict=True):
+            stream, normed = self._add_norm(update, stream, block.before_attention)
+            query, key, value = block.project(normed)
+            query, key = self._norm(query, block.query_norm), self._norm(key, block.key_norm)
+            if angles:
+                # transformers gives each angle twice.
+                cos, sin = (part[:, 0, : part.shape[2] // 2] for part in angles[block.rotary_kind])
+                query, key = _Rotate.apply(query, key, cos, sin, self.operations)
+            mixed = attention(layer, query.unsqueeze(2), key.unsqueeze(2), value.unsqueeze(2), scoring)
+            update = self._norm(block.output(mixed.flatten(1)), block.after_attention)
+            if block.parallel:
+                update = update + block.mlp(self._norm(stream, block.before_mlp))
+            else:
+                stream, normed = self._add_norm(update, stream, block.before_mlp)
+                update = self._norm(block.mlp(normed), block.after_mlp)
+        return self._add_norm(update, stream, self.final_norm)[1].unsqueeze(1)
+
+    def _add_norm(self, update: Tensor, stream: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        return _AddNorm.apply(update, stream, norm, self.operations)
+
+    def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return x if norm is None else self._add_norm(x, None, norm)[1]
+
+
+class _Block(NamedTuple):
+    before_attention: Norm
+    project: Callable[[Tensor], tuple[Tensor, ...]]  # to queries, keys and values, each [rows, heads, width]
+    output: nn.Module
+    before_mlp: Norm
+    mlp: nn.Module
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    after_attention: Norm | None = None
+    after_mlp: Norm | None = None
+    rotary_kind: tuple[str, ...] = ()  # what `rotary_emb` takes after the positions
+    parallel: bool = False  # the MLP reads the block's input, and not what attention made of it
+
+
+def _of_parts(body: Any, scorings: dict[int, Scoring], operations: Operations) -> FusedBody:
+    if hasattr(body, "wpe"):
+        return FusedBody(operations, list(map(_gpt2_block, body.h)), scorings, _norm_of(body.ln_f), body.wpe, None)
+    if hasattr(body, "final_layer_norm"):
+        blocks, final_norm = list(map(_neox_block, body.layers)), body.final_layer_norm
+    else:
+        by_kind = isinstance(body.rotary_emb.rope_type, dict)
+        blocks, final_norm = [_llama_block(block, by_kind) for block in body.layers], body.norm
+    return FusedBody(operations, blocks, scorings, _norm_of(final_norm), None, body.rotary_emb)
+
+
+def _gpt2_block(block: Any) -> _Block:
+    project = partial(_unpacked, block.attn.c_attn, (3, -1, block.attn.head_dim), 1)
+    return _Block(_norm_of(block.ln_1), project, block.attn.c_proj, _norm_of(block.ln_2), block.mlp)
+
+
+def _neox_block(block: Any) -> _Block:
+    project = partial(_unpacked, block.attention.query_key_value, (-1, 3, block.attention.head_size), 2)
+    first, second = _norm_of(block.input_layernorm), _norm_of(block.post_attention_layernorm)
+    return _Block(first, project, block.attention.dense, second, block.mlp, parallel=block.use_parallel_residual)
+
+
+def _llama_block(block: Any, rotary_by_kind: bool) -> _Block:
+    own, second = block.self_attn, _norm_of(block.post_attention_layernorm)
+
+    def project(x: Tensor) -> tuple[Tensor, ...]:
+        return tuple(linear(x).unflatten(1, (-1, own.head_dim)) for linear in (own.q_proj, own.k_proj, own.v_proj))
+
+    parts = _Block(_norm_of(block.input_layernorm), project, own.o_proj, second, block.mlp)
+    if hasattr(own, "q_norm"):
+        parts = parts._replace(query_norm=_norm_of(own.q_norm), key_norm=_norm_of(own.k_norm))
+    if hasattr(block, "pre_feedforward_layernorm"):
+        before, after = _norm_of(block.pre_feedforward_layernorm), _norm_of(block.post_feedforward_layernorm)
+        parts = parts._replace(after_attention=second, before_mlp=before, after_mlp=after)
+    return parts._replace(rotary_kind=(own.layer_type,)) if rotary_by_kind else parts
+
+
+def _unpacked(linear: nn.Module, shape: tuple[int, ...], axis: int, x: Tensor) -> tuple[Tensor, ...]:
+    return linear(x).unflatten(1, shape).unbind(axis)
+
+
+def _norm_of(module: Any) -> Norm:
+    """It shares the module's weights, and so follows them."""
+    eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+    offset = float(type(module).__name__.startswith("Gemma"))
+    return Norm(module.weight, getattr(module, "bias", None), float(eps), isinstance(module, nn.LayerNorm), offset)
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, residual: Tensor | None, norm: Norm, operations: Operations
+    ) -> tuple[Tensor, Tensor]:
+        total, normed = operations.add_norm(x, residual, norm)
+        ctx.inputs = total.detach(), norm, operations
+        ctx.set_materialize_grads(False)
+        return total, normed
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (total, norm, operations), (to_total, to_normed) = ctx.inputs, gradients
+        gradient = operations.add_norm_backward(total, to_normed, to_total, norm)
+        return tuple(gradient if needed else None for needed in ctx.needs_input_grad)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        query, key, cos, sin, operations = inputs
+        ctx.inputs = cos, sin, operations
+        return operations.rotate(query, key, cos, sin, False)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin, operations = ctx.inputs
+        return *operations.rotate(*gradients, cos, sin, True), None, None, None
+
+
+class FrozenLinear(nn.Module):
+    """A linear map that passes gradients to its input, and keeps nothing for its weights."""
+
+    def __init__(self, operations: Operations, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.product = operations.frozen_product(weight, bias)
+        self.transposed = operations.frozen_product(weight.T, None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return apply_linear(x, self.product, self.transposed)
+
+
+def apply_linear(x: Tensor, product: Callable[[Tensor], Tensor], transposed: Callable[[Tensor], Tensor]) -> Tensor:
+    return _Product.apply(x, product, transposed) if x.requires_grad else product(x)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, product: Callable[[Tensor], Tensor], transposed: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        ctx.transposed = transposed
+        return product(x)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transposed(gradients[0]), None, None
+
+
+class SlopedGelu(nn.Module):
+    """A GELU whose forward pass leaves the backward pass one multiplication."""
+
+    def __init__(self, operations: Operations) -> None:
+        super().__init__()
+        self._operations = operations
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _Gelu.apply(x, self._operations)
+
+
+class _Gelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, operations: Operations) -> Tensor:
+        values, ctx.slopes = operations.gelu(x)
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0] * ctx.slopes, None
+
+
+def replayable(step: Callable[[], None], decoder: Decoder) -> Callable[[], None]:
+    """As a CUDA graph, or as a recorded graph of operations on a CPU: a step launches thousands of small kernels.
+
+    `step` must work on fixed buffers. Each call of the result runs it exactly once.
+    """
+    # A replay runs no Python, and a user's code may do something else at each token.
+    if decoder.operations.name == "reference" or decoder.is_customised:
+        return step
+    if decoder.device.type == "cuda":
+        return _GraphReplay(step, decoder.device)
+    return _TapeReplay(step) if decoder.device == HOST and decoder.operations.name != "triton" else step
+
+
+class _TapeReplay:
+    def __init__(self, step: Callable[[], None]) -> None:
+        self._step, self._calls = step, 0
+        self._tape = OpGraph(min(_LONGEST_TAPE, free_bytes(HOST) // 8))
+
+    def __call__(self) -> None:
+        self._calls += 1
+        if self._calls == 2:  # the first lays out weights and makes workspaces, which need no repeating
+            with self._tape.recording():
+                self._step()
+        elif self._calls > 2 and self._tape.usable:
+            self._tape.play()
+        else:
+            self._step()
+
+
+class _GraphReplay:
+    def __init__(self, step: Callable[[], None], device: torch.device) -> None:
+        self._step, self._graphs, self._warm = step, CudaGraphs(device), False
+        self._replay: Callable[[], None] | None = None
+
+    def __call__(self) -> None:
+        if not self._warm:
+            self._graphs.warm_up(self._step)
+            self._warm = True
+            return
+        self._replay = self._replay or self._graphs.captured(self._step)
+        self._replay()

@@ -1,1 +1,0 @@
-"""scikit-learn estimators over the solvers, for torch, NumPy and CuPy arrays."""

@@ -1,0 +1,158 @@
+"""The tokenized text of a study, split for training and test: files, the built-in sample, or a model's own shards."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lingprobe import defaults
+from lingprobe.data import is_labelled, is_raw_text, open_sentences
+from lingprobe.data.conllu import SAMPLE_CORPUS, is_withheld
+from lingprobe.data.labelled import require_classes, require_like_classes
+from lingprobe.data.raw_text import Annotator
+from lingprobe.data.sentence import Sentence, first_copies
+from lingprobe.linear.grid import hold_out
+from lingprobe.models.loading import LanguageModel
+from lingprobe.models.slot_stack import read_shards
+from lingprobe.models.tokenization import EncodedText, RowSource, encode
+from lingprobe.utils.errors import InputError
+from lingprobe_kernels import HOST
+
+_FEWEST_SEQUENCES = 2
+
+_TEST_SHARE = 0.25
+_SHARE_SLACK = 0.05
+_ENOUGH_DOCUMENTS = 12
+
+
+@dataclass(frozen=True)
+class Material:
+    name: str
+    text: EncodedText
+    training_rows: int  # these come first, and the rest test
+    pool: str
+    notes: list[str]
+
+    @property
+    def train(self) -> list[RowSource]:
+        return self.text.sources[: self.training_rows]
+
+    @property
+    def test(self) -> list[RowSource]:
+        return self.text.sources[self.training_rows :]
+
+    def training_text(self) -> EncodedText:
+        return self.text.part(range(self.training_rows))
+
+    def test_text(self) -> EncodedText:
+        return self.text.part(range(self.training_rows, len(self.text.sources)))
+
+
+class Files:
+    """Opening them finds their errors, before any model loads."""
+
+    def __init__(
+        self, data: str | Path | None, test: str | Path | None, tasks: list[str], spacy_model: str | os.PathLike[str]
+    ) -> None:
+        labelled = "label" in tasks
+        if labelled and (data is None or len(tasks) > 1):
+            raise InputError("the label task runs alone, on a file of label<TAB>text: give data, and no other task")
+        paths = [SAMPLE_CORPUS if data is None else data] + ([] if test is None else [test])
+        for path in filter(is_labelled, () if labelled else paths):
+            raise InputError(f"{path} holds labelled texts, which serve only the label task")
+        annotator = cache(partial(Annotator, spacy_model))
+        self._readers = [open_sentences(path, labelled, annotator) for path in paths]
+        if labelled:
+            train, *tests = ([(own.words[0].label or "", own.text) for own in read()] for read in self._readers)
+            require_classes(paths[0], train)
+            for path, own in zip(paths[1:], tests, strict=True):
+                require_like_classes(path, [label for label, _ in own], [label for label, _ in train])
+        self._data, self._labelled = data, labelled
+        self._name = "the built-in sample (model-labelled)" if data is None else Path(data).name
+        if not labelled and any(map(is_raw_text, paths)):
+            self._name += _labelled_by(spacy_model)
+
+    def material(self, model: LanguageModel, pool: str, seed: int) -> Material:
+        if self._labelled and pool == "every":
+            raise InputError("the label task has one row for each text: pool it by mean, last or first")
+        files = [read() for read in self._readers]
+        parts = [[own for own in part if own.markup or not is_withheld(own)] for part in files]
+        withheld = sum(map(len, files)) - sum(map(len, parts))
+        notes = [f"Sentences left out because every form is _: {withheld:,}"] if withheld else []
+        if len(parts) == 1 and not any(first_copies(sentence.text for sentence in parts[0])):
+            raise InputError(f"{self._data} has one sentence, too few to split; give more that differ, or a test file")
+        train, test = parts if len(parts) > 1 else split(parts[0], seed)
+        text = encode(train + test, model.tokenizer, model.anatomy, pool)
+        return Material(self._name, text, sum(source.sentence < len(train) for source in text.sources), pool, notes)
+
+
+class Sequences:
+    """The first `count` of a slot-stack model's validation sequences."""
+
+    def __init__(self, count: int | None, tasks: list[str], spacy_model: str | os.PathLike[str]) -> None:
+        self._count = defaults.SEQUENCES if count is None else count
+        if not isinstance(self._count, int) or self._count < _FEWEST_SEQUENCES:
+            raise InputError(f"seqs must be at least {_FEWEST_SEQUENCES}, to train on and to test on, not {count!r}")
+        if "label" in tasks:
+            raise InputError("the label task needs a file of label<TAB>text: give data")
+        self._annotator = Annotator(spacy_model)
+        self._name = f"{self._count} validation sequences{_labelled_by(spacy_model)}"
+
+    def material(self, model: LanguageModel, pool: str, seed: int) -> Material:
+        text, row_counts, repeated = read_shards(model.network, model.tokenizer, self._count, self._annotator, pool)
+        notes = [f"{repeated} sequences repeat earlier ones, and were left out"] if repeated else []
+        return Material(self._name, text, training_rows_of(row_counts), pool, notes)
+
+
+def _labelled_by(spacy_model: str | os.PathLike[str]) -> str:
+    return f" (model-labelled by spaCy {Path(spacy_model).name})"
+
+
+def split(sentences: list[Sentence], seed: int) -> tuple[list[Sentence], list[Sentence]]:
+    """75/25 by words. Documents stay whole where there are enough to come near that, and sentences always do.
+
+    Copies of a text always stay on one side.
+    """
+    columns = [len(own.words) for own in sentences], [own.document for own in sentences]
+    lengths, documents = (torch.tensor(column, device=HOST) for column in columns)
+    texts = torch.tensor(first_copies(sentence.text for sentence in sentences), device=HOST)
+
+    def held_by(groups: Tensor) -> Tensor:
+        of_word = groups.repeat_interleave(lengths)
+        held = torch.isin(groups, of_word[hold_out(of_word, _TEST_SHARE, seed)[1]])
+        return held & ~torch.isin(texts, texts[~held])
+
+    # Where stock phrases link most documents, those are kept whole but for the phrases, which then train.
+    choices = (held_by(own) for own in (_linked(documents, texts), documents) if len(own.unique()) >= _ENOUGH_DOCUMENTS)
+    near = (held for held in choices if abs(lengths[held].sum() / lengths.sum() - _TEST_SHARE) <= _SHARE_SLACK)
+    marked = list(zip(sentences, next(near, held_by(texts)).tolist(), strict=True))
+    return [sentence for sentence, held in marked if not held], [sentence for sentence, held in marked if held]
+
+
+def _linked(documents: Tensor, texts: Tensor) -> Tensor:
+    """For each sentence, the lowest document that its own is joined to by a chain of equal sentences."""
+    lowest = documents
+    while True:
+        before = lowest
+        for groups in texts, documents:
+            least = lowest.new_zeros(int(groups.max()) + 1)
+            lowest = least.scatter_reduce_(0, groups, lowest, "amin", include_self=False)[groups]
+        if torch.equal(lowest, before):
+            return lowest
+
+
+def text_numbers(sources: Sequence[RowSource]) -> Tensor:
+    """For each row, the number of its sentence among the distinct ones: what is held out and resampled as a whole."""
+    numbers: dict[int, int] = {}
+    return torch.tensor([numbers.setdefault(own.text_number, len(numbers)) for own in sources], device=HOST)
+
+
+def training_rows_of(row_counts: list[int]) -> int:
+    """For token sequences in order: all up to the one in which three quarters of the rows are reached, but the last."""
+    ends = torch.tensor(row_counts, device=HOST).cumsum(0)
+    last = torch.searchsorted(ends, ((ends[-1] - 1) * (1 - _TEST_SHARE)).long(), right=True)
+    return int(ends[last.clamp_max(len(ends) - 2)])

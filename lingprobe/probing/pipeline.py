@@ -1,0 +1,164 @@
+"""The whole job: fit and score every task on every cell, then run the controls and the causal checks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from lingprobe.activations.loader import Archive, Resources
+from lingprobe.models.identity import digest
+from lingprobe.models.loading import LanguageModel
+from lingprobe.probing.causal import PATCHED_TASK, Pairs, ablation_scores, choose_pairs, patching_scores
+from lingprobe.probing.controls import ON_INTACT_ACTIVATIONS, baseline_scores, ceiling_scores, random_weights_scores
+from lingprobe.probing.dataset import Material
+from lingprobe.probing.probes import Fit, Fitted, Grid, Probes, in_order
+from lingprobe.probing.statistics import Bootstrap, Outcome, Score
+from lingprobe.probing.structure import ExampleTree, TreeTask, build_tree_task, example_trees
+from lingprobe.probing.study import Plan, Reading, Workbench
+from lingprobe.probing.tasks import Task, UnfitTask, build_task
+from lingprobe.utils.errors import InputError
+from lingprobe.utils.terminal import Stages
+
+
+def run_study(model: LanguageModel, material: Material, plan: Plan, resources: Resources, progress: Stages) -> Findings:
+    tasks, skipped = _tasks(plan, material)
+    bench = _set_up(model, material, plan, tasks, resources, progress)
+    pairs, bootstrap = _patched_pairs(bench, skipped), bench.bootstrap
+    by_task = bench.survey(Reading("the text", model, bench.layers), partial(_examine, bench))
+    intact = [Fitted.of(task, [part.fit for part in parts]) for task, parts in zip(tasks, by_task, strict=True)]
+    scores: list[Score] = []
+    ceilings = list(ceiling_scores(tasks, material, bootstrap))
+    for task, _, outcome in intact:
+        scores += [*baseline_scores(task, bootstrap), *(own for own in ceilings if own.task == task.name)]
+        scores += outcome.scores(task.name, "probe", test=partial(bootstrap.p_values, task.chance(bootstrap)))
+    for name, control in ON_INTACT_ACTIVATIONS.items():
+        for fitted, parts in zip(intact, by_task, strict=True):
+            if outcomes := [found for part in parts if (found := part.controls.get(name))]:
+                scores += control.scores(fitted, in_order(outcomes))
+    if pairs is not None:
+        scores += patching_scores(bench, pairs, next(own for own in intact if own.task.name == PATCHED_TASK))
+    if plan.ablated or plan.sweep:
+        scores += ablation_scores(bench, intact)
+    if "random-weights" in plan.controls:
+        scores += bench.unless_out_of_memory("The random-weights control", random_weights_scores(bench, intact))
+    rows = {task.name: task.sizes for task in tasks}
+    notes = material.notes + _notes(bench) + _text_notes(bench, ceilings) + bench.notes
+    probes = Probes.of(model, material.pool, int(plan.settings.seed), intact)
+    trees = dict(sorted(item for parts in by_task for part in parts for item in part.trees.items()))
+    return Findings(scores, rows, skipped, material.text.words_without_tokens, notes, probes, trees)
+
+
+@dataclass(frozen=True)
+class Findings:
+    scores: list[Score]
+    rows: dict[str, tuple[int, int]]  # for each task, how many trained and how many tested
+    skipped: dict[str, str]  # task -> why
+    words_without_tokens: int
+    notes: list[str]
+    probes: Probes
+    trees: dict[int, list[ExampleTree]]  # what each layer's structural probe makes of a few test sentences
+
+
+class _Examined(NamedTuple):
+    """All that one task makes of one grid of the intact model."""
+
+    fit: Fit
+    controls: dict[str, Outcome | None]
+    trees: dict[int, list[ExampleTree]]
+
+
+def _set_up(
+    model: LanguageModel,
+    material: Material,
+    plan: Plan,
+    tasks: list[Task | TreeTask],
+    resources: Resources,
+    progress: Stages,
+) -> Workbench:
+    """Refuses a study that will not fit in memory or on the disk."""
+    if resources.team.size > 1:
+        targets = [
+            part.targets.tolist() for task in tasks if isinstance(task, Task) for part in (task.train, task.test)
+        ]
+        words = [source.word for source in material.text.sources]
+        resources.team.require_same(options=plan.choices(), labels=digest(targets, words))
+    test, layers = material.test, plan.layers_of(model.anatomy)
+    bootstrap = Bootstrap(len({source.text_number for source in test}), plan.resamples, int(plan.settings.seed))
+    archive = Archive(model, material.text, material.training_rows, resources)
+    bench = Workbench(model, material, plan, layers, tasks, bootstrap, archive, progress)
+    later = {
+        f"{plan.ablation_mode} for {plan.ablated}": plan.ablated_layers(layers),
+        f"untrained {plan.settings.seed}": layers if "random-weights" in plan.controls else [],
+    }
+    archive.require_room(bench.sites(layers), {name: bench.sites(own) for name, own in later.items() if own})
+    return bench
+
+
+def _examine(bench: Workbench, task: Task | TreeTask, grid: Grid) -> _Examined:
+    fit, trees = bench.probe(task, grid), {}
+    asked = (item for item in ON_INTACT_ACTIVATIONS.items() if item[0] in bench.plan.controls)
+    if isinstance(task, TreeTask) and grid.of_layers:
+        probes, values = fit.probes.to(grid.values.device), grid.values[bench.material.training_rows :]
+        examples = example_trees(task, probes, values, bench.material.test)
+        trees = {cell.layer or 0: own for cell, own in zip(grid.cells, examples, strict=True)}
+    return _Examined(fit, {name: control.measure(bench, task, grid, fit) for name, control in asked}, trees)
+
+
+def _tasks(plan: Plan, material: Material) -> tuple[list[Task | TreeTask], dict[str, str]]:
+    tasks: list[Task | TreeTask] = []
+    skipped, train, test = {}, material.train, material.test
+    for name in plan.tasks:
+        try:
+            if name == TreeTask.name:
+                tasks.append(build_tree_task(train, test, int(plan.settings.seed)))
+            else:
+                tasks.append(build_task(name, train, test, plan.options))
+        except UnfitTask as reason:
+            skipped[name] = str(reason)
+    if not tasks:
+        raise InputError("no task can run. " + "; ".join(f"{name}: {why}" for name, why in skipped.items()))
+    return tasks, skipped
+
+
+def _patched_pairs(bench: Workbench, skipped: dict[str, str]) -> Pairs | None:
+    if not bench.plan.patched:
+        return None
+    if PATCHED_TASK in skipped:
+        raise InputError(f"patching needs the {PATCHED_TASK} task, which cannot run: {skipped[PATCHED_TASK]}")
+    (task,) = (task for task in bench.tasks if isinstance(task, Task) and task.name == PATCHED_TASK)
+    return choose_pairs(task, bench.random())
+
+
+def _notes(bench: Workbench) -> list[str]:
+    notes = []
+    if not bench.model.trained:
+        notes.append("No checkpoint was given: the weights are random, and the scores say nothing of a trained model")
+    if (bench.plan.ablated or bench.plan.sweep) and bench.model.loss is None:
+        notes.append("The model gives no next-token loss, so no change in it is reported")
+    return notes
+
+
+def _text_notes(bench: Workbench, ceilings: list[Score]) -> list[str]:
+    text, train, test = bench.material.text, bench.material.train, bench.material.test
+    labelled, notes = bench.plan.tasks == ["label"], []
+    texts, words = ("texts", "Texts") if labelled else ("sentences", "Words")
+    tested = {source.sentence: source.text_number for source in test}
+    if repeats := sum(number <= train[-1].sentence for number in tested.values()):
+        notes.append(f"{repeats:,} of {len(tested):,} test {texts} also occur in training, which can raise the scores")
+    if text.words_sharing_tokens:
+        notes.append(f"Words that share a token with a neighbour: {text.words_sharing_tokens:,}")
+    if text.unknown_words:
+        notes.append(f"{words} that the model sees, wholly or in part, as its unknown token: {text.unknown_words:,}")
+    if ceilings:
+        notes.append(f"The ceiling is the best score that those {words.lower()} leave possible: {_listed(ceilings)}")
+    if lower := list(ceiling_scores(bench.tasks, bench.material, bench.bootstrap, unknown_alike=True)):
+        notes.append(f"Only context tells unknown {words.lower()} apart; without it the best is {_listed(lower)}")
+    for task in bench.tasks:
+        if isinstance(task, Task) and task.classes and (unseen := int((task.test.targets < 0).sum())):
+            notes.append(f"{task.name}: test rows that count as missed because training lacks their class: {unseen:,}")
+    return notes
+
+
+def _listed(scores: list[Score]) -> str:
+    return ", ".join(f"{score.task} {score.value:.3f}" for score in scores)

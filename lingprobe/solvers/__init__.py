@@ -1,1 +1,0 @@
-"""Probes for a whole grid of cells at once, written once over the back ends' operations."""

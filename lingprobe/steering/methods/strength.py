@@ -1,0 +1,139 @@
+"""Steps sized by what they should achieve, in units that mean the same for any model and attribute.
+
+The gradient says, to first order, what a step will do. So each step is made just long enough to raise a bag's
+log-probability by so many nats, or a classifier's score by so many of its standard deviations.
+"""
+
+import torch
+from torch import Tensor
+
+from lingprobe.decoding.decoder import Decoder, Step
+from lingprobe.decoding.kv_cache import KVCache
+from lingprobe.steering.attributes import Attributes, Calibration
+from lingprobe.steering.methods import Perturbation, Plain
+from lingprobe.steering.settings import Settings
+from lingprobe_kernels import widest_float
+
+# At strength 1, found by trial on the measures of bench/steering_quality.py.
+# A bag's pressure is the nats that a step adds. It climbs by a factor for every token without one of its entries.
+_FIRST_PRESSURE, _FIRST_CLIMB = 0.7, 1.06
+_EASED_PRESSURE, _EASED_CLIMB = 0.3, 1.02
+_RELATED_PRESSURE, _RELATED_CLIMB = 0.3, 1.02
+_HIGHEST_PRESSURE, _AVOIDING_PRESSURE = 5.0, 3.0
+_FINISHING_PRESSURE = 5.0
+_WORTH_OF_AN_ENTRY = 5.0  # nats of divergence, for each unit of pressure
+_BAG_BUDGET, _HEAD_BUDGET = 0.1, 0.2  # nats of divergence that any token may have
+_HEAD_LIFT = 8.0  # standard deviations
+_HEAD_UPKEEP = 0.04  # the share of a missing lift that each step after the first makes up
+_LONGEST_STEP = 30.0  # in units of the cache's own spread
+
+_CANDIDATES = 128
+_SHARES = 33
+_PREFERENCE = 0.02  # nats, for the steered model over the plain one where nothing else decides
+
+
+class StrengthRule(Perturbation):
+    def __init__(
+        self, decoder: Decoder, cache: KVCache, attributes: Attributes, settings: Settings, calibration: Calibration
+    ) -> None:
+        super().__init__(decoder, cache, attributes, settings)
+        self._strength = settings.strength or 0.0
+        self._rule.scales.mul_(calibration.cache_scales)
+        self._pressure = torch.full_like(self.tracker.bags.emphasis, _FIRST_PRESSURE)
+        self._climb = torch.full_like(self._pressure, _FIRST_CLIMB)
+        self._signs = torch.ones_like(self._pressure[0])
+        self._pressure[:, : attributes.related] = _RELATED_PRESSURE
+        self._climb[:, : attributes.related] = _RELATED_CLIMB
+        if attributes.avoid_last:
+            self._pressure[:, -1], self._climb[:, -1], self._signs[-1] = _AVOIDING_PRESSURE, 1, -1
+        self._direction = None if attributes.classifier is None else _unit_direction(attributes, calibration.states)
+        self._first_length = cache.lengths.clamp_min(1)  # an empty cache cannot take a step
+        sought = len(attributes.bags) > attributes.avoid_last
+        self._budget = self._strength * (_BAG_BUDGET * sought + _HEAD_BUDGET * (self._direction is not None))
+
+    def prepare(self, plain: Plain) -> None:
+        if self._attributes.bags:
+            under_way, unused = self.tracker.weigh_for_variety(plain.log_probabilities)
+            pressure = self._pressure * unused.sqrt()
+            # An entry that was begun under pressure is pressed to its end.
+            self.tracker.bags.emphasis.copy_(pressure + _FINISHING_PRESSURE * under_way * pressure.clamp_max(1))
+
+    def follow(self, tokens: Tensor) -> None:
+        used = self.tracker.follow(tokens)
+        self._climb.masked_fill_(used, _EASED_CLIMB)
+        self._pressure.mul_(self._climb).clamp_max_(_HIGHEST_PRESSURE).masked_fill_(used, _EASED_PRESSURE)
+
+    def iterate(self, steered: Step, plain: Plain) -> Tensor:
+        loss, drop = torch.zeros_like(self.norms[0]), torch.zeros_like(self.norms[0])
+        outputs, gradients = [], []
+        if self._attributes.bags or self._settings.kl_scale:
+            loss, gradient = self._logit_loss(steered, plain)
+            outputs, gradients = [steered.logits], [gradient]
+            # Half the gradient's sum is the pressure that is still unmet: none for an avoided word that is unlikely.
+            drop += self._strength * (torch.linalg.vector_norm(gradient, 1, dim=1) / 2).square()
+        if self._direction is not None:
+            hidden, lengths = steered.hidden.detach(), self._cache.lengths
+            loss += self._attributes.class_loss((plain.hidden_sum + hidden) / (lengths[:, None] + 1))
+            missing = self._strength * _HEAD_LIFT - ((hidden - plain.step.hidden) * self._direction).sum(1)
+            lift = missing.clamp_min(0) * torch.where(lengths == self._first_length, 1.0, _HEAD_UPKEEP)
+            outputs.append(steered.hidden)
+            gradients.append(-lift[:, None] * self._direction)
+            drop += lift.square()
+        if steered.logits.requires_grad:
+            self.window.fill(outputs, gradients)
+            self._step_down_by(drop / self._settings.num_iterations)
+        return loss
+
+    def fuse(self, steered: Step, plain: Plain) -> tuple[Tensor, Tensor | None]:
+        bags, rewards = self.tracker.bags, None
+        if self._attributes.bags:
+            shares = (bags.log_weights - self.tracker.log_best_starts[:, None]).clamp_max(0).exp()
+            worth = shares * (bags.emphasis * self._signs * self._strength * _WORTH_OF_AN_ENTRY)[..., None]
+            rewards = torch.zeros_like(plain.log_probabilities)
+            for tokens, own in zip(bags.tokens.clamp_min(0), worth.unbind(1), strict=True):
+                rewards.scatter_add_(1, tokens.expand_as(own), own)
+        arguments = steered.logits, plain.step.logits, plain.log_probabilities
+        return fuse_within_budget(*arguments, rewards, self._budget, self._settings.gm_scale), None
+
+    def _step_down_by(self, drop: Tensor) -> None:
+        self._rule.stepsizes.zero_()
+        self._step()  # only measures the norms
+        # Of each layer's step, at a size of 1.
+        lengths = self.norms.to(widest_float(drop.device)) ** (1 - self._settings.gamma)
+        sizes = torch.minimum(drop / (lengths * self.norms).sum(0), _LONGEST_STEP / lengths.norm(dim=0))
+        self._rule.stepsizes.copy_(sizes.clamp_max(torch.finfo(torch.float32).max).nan_to_num(0.0))
+        self._step()
+
+
+def _unit_direction(attributes: Attributes, states: Tensor) -> Tensor:
+    """Of the class's logit over the mean of all logits, scaled to a standard deviation of 1 on ordinary text."""
+    assert attributes.classifier is not None
+    with torch.enable_grad():
+        state = states[:1].clone().requires_grad_()
+        logits = attributes.classifier(state)[0]
+        direction = torch.autograd.grad(logits[attributes.class_index] - logits.mean(), state)[0][0]
+    direction = direction.to(widest_float(states.device))
+    return (direction / (states.to(direction.dtype) @ direction).std()).nan_to_num(0.0, 0.0, 0.0).float()
+
+
+def fuse_within_budget(
+    steered: Tensor, plain: Tensor, log_plain: Tensor, rewards: Tensor | None, budget: float, most: float
+) -> Tensor:
+    """Logits at the share, from 0 to `most`, with the best expected reward less the divergence beyond `budget`.
+
+    So a token departs far from the plain model only where that is likely to yield a word of the bag.
+    """
+    log_steered = steered.log_softmax(1)
+    tokens = torch.maximum(log_steered, log_plain).topk(min(_CANDIDATES, plain.shape[1])).indices
+    shift = log_steered.sub_(log_plain)
+    base, lifts = log_plain.gather(1, tokens).log_softmax(1)[:, None], shift.gather(1, tokens)
+    shares = torch.linspace(0, most, _SHARES, device=plain.device)
+    fused = (base + shares[:, None] * lifts[:, None]).log_softmax(2)  # [samples, shares, candidates]
+    probabilities = fused.clamp_min(-50).exp()
+    # Past a share of 1 the preference turns, so that only a reward can carry it there.
+    merits = -_PREFERENCE * (shares - 1).abs() - ((probabilities * (fused - base)).sum(2) - budget).clamp_min(0)
+    if rewards is not None:
+        merits += (probabilities * rewards.gather(1, tokens)[:, None]).sum(2)
+    share = shares[merits.argmax(1, keepdim=True)]
+    # Tokens that were not weighed are not extrapolated.
+    return shift.mul_(share.clamp_max(1)).scatter_(1, tokens, share * lifts).add_(plain)

@@ -1,0 +1,1 @@
+"""What every other package uses: errors, files, the terminal, devices and the process group."""
