@@ -1,4 +1,4 @@
-"""The table and plot of docs/steering-quality.md: `python -m bench.quality_plot ROWS.csv PLOT.png`."""
+"""The table and plot of steering quality: `python -m bench.quality_plot ROWS.csv PLOT.png`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The checks of docs/study-performance.md, which time nothing: `python -m bench.study [CASE ...]`."""
+"""The checks of docs/performance.md, which time nothing: `python -m bench.study [CASE ...]`."""
 
 import argparse
 import os
