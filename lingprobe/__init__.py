@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from lingprobe.steering.steerer import Steerer
 
 __version__ = "0.1.0"
+# Each class sets its `__module__` to "lingprobe", so that its pickles do not name the file that it lives in.
 __all__ = [
     "AttributeHead",
     "Evaluator",

@@ -1,6 +1,7 @@
 """Imports run one way, whether at the top of a file, in a function or for type checking only."""
 
 import ast
+import pickle
 from pathlib import Path
 
 import pytest
@@ -50,5 +51,8 @@ def test_the_kernels_import_nothing_of_lingprobe():
 
 
 @pytest.mark.parametrize("name", lingprobe.__all__)
-def test_public_names_are_found(name):
-    assert getattr(lingprobe, name).__name__ == name
+def test_public_names_are_found_and_classes_pickle_under_them(name):
+    public = getattr(lingprobe, name)
+    assert public.__name__ == name
+    if isinstance(public, type):
+        assert pickle.dumps(public, protocol=0).startswith(f"clingprobe\n{name}\n".encode())

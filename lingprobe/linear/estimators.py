@@ -133,6 +133,8 @@ class SoftmaxProbe(ClassifierMixin, GridProbe):
     `classes_`; and `l2_`, `n_iter_` and `converged_`, each [*grid].
     """
 
+    __module__ = "lingprobe"
+
     def __init__(
         self,
         l2: float | str = "auto",
@@ -230,6 +232,8 @@ class RidgeProbe(MultiOutputMixin, RegressorMixin, GridProbe):
     After `fit`: `coef_` [*grid, width] or [*grid, k, width] and `intercept_`, in the units of `X`;
     and `l2_`, `n_iter_` and `converged_`, each [*grid].
     """
+
+    __module__ = "lingprobe"
 
     def __init__(
         self, l2: float | str = "auto", backend: str = "auto", random_state: int | RandomState | None = 0

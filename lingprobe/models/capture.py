@@ -104,6 +104,9 @@ class Site(NamedTuple):
     def __str__(self) -> str:
         return f"{'heads' if self.of_heads else 'layer'}.{self.layer}"
 
+    def __repr__(self) -> str:  # hashed into the names of a cache's files, so it never changes
+        return f"Site(layer={self.layer!r}, of_heads={self.of_heads!r})"
+
     def width(self, anatomy: Anatomy) -> int:
         return anatomy.heads * anatomy.head_width if self.of_heads else anatomy.width
 

@@ -44,7 +44,7 @@ _SAME_WEIGHTS, _SAME_MODEL, _ROUNDING_STEPS, _WIDEST = 0.005, 0.1, 8, 0.4
 
 
 def digest(*facts: object) -> str:
-    """Of facts whose `repr` tells all about them."""
+    """Of facts whose `repr` tells all about them. A class that gets into a cache's keys must spell out its own."""
     return xxh3_128(repr(facts).encode()).hexdigest()
 
 

@@ -50,6 +50,9 @@ class Head(NamedTuple):
     def __str__(self) -> str:
         return f"{self.layer},{self.head}"
 
+    def __repr__(self) -> str:  # hashed into the names of a cache's files, so it never changes
+        return f"Head(layer={self.layer!r}, head={self.head!r})"
+
 
 def parse_heads(option: str, heads: Heads) -> tuple[list[Head], bool]:
     """The heads, and whether "all" was among them."""

@@ -48,6 +48,9 @@ class Window(NamedTuple):
     rows: list[int]
     spans: list[range]
 
+    def __repr__(self) -> str:  # hashed into the names of a cache's files, so it never changes
+        return f"Window(token_ids={self.token_ids!r}, rows={self.rows!r}, spans={self.spans!r})"
+
 
 class RowSource(NamedTuple):
     """What a row stands for."""

@@ -46,6 +46,8 @@ _COLUMNS = {"task", "condition", "layer", "head", "validation"}
 class Probes:
     """From `Report.probes` or `Probes.load`."""
 
+    __module__ = "lingprobe"
+
     def __init__(self, stored: StoredProbes) -> None:
         self.stored = stored
 

@@ -94,6 +94,8 @@ class Report:
     A notebook shows a report as the page that `save` writes.
     """
 
+    __module__ = "lingprobe"
+
     def __init__(self, model: str, corpus: str, findings: Findings, settings: dict[str, object], backend: str) -> None:
         self.model, self.corpus, self.settings, self.backend = model, corpus, settings, backend
         self._signature = str(cast(Signatures, findings.probes.stored.signatures).final)

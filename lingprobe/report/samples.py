@@ -29,6 +29,8 @@ class SamplePage:
     `settings` are listed at the foot.
     """
 
+    __module__ = "lingprobe"
+
     def __init__(
         self,
         samples: Iterable[Sample],

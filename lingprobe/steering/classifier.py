@@ -46,6 +46,8 @@ class AttributeHead:
     One from a file of version 1 has a `fingerprint` of the model's embeddings in place of a signature.
     """
 
+    __module__ = "lingprobe"
+
     def __init__(
         self,
         weight: Any,

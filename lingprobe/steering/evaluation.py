@@ -38,6 +38,8 @@ class Evaluator:
     `classifier` is a transformers sequence classifier. Each is a name, a folder, or a (model, tokenizer) pair.
     """
 
+    __module__ = "lingprobe"
+
     def __init__(
         self,
         judge: ModelSource | None = None,

@@ -24,6 +24,10 @@ _AS_VARIED = 0.05
 
 @dataclass(frozen=True)
 class Sample:
+    """One continuation of one prompt, from `Steerer.generate`."""
+
+    __module__ = "lingprobe"
+
     prompt: str
     text: str  # the new text only
     token_ids: list[int]  # the new tokens, without an end token that stopped them

@@ -32,6 +32,8 @@ class Steerer:
     With `distributed`, the ranks of a torchrun job share out the samples. All must make the same calls.
     """
 
+    __module__ = "lingprobe"
+
     def __init__(
         self,
         model: Any = defaults.STEERED_MODEL,

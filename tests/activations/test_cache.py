@@ -13,6 +13,10 @@ from studies import assert_same_scores, environment, saved_table, watch_reading
 from tiny_models import tiny_model, tiny_tokenizer
 
 from lingprobe import InputError, probe
+from lingprobe.models.capture import Site
+from lingprobe.models.identity import digest
+from lingprobe.models.interventions import Head
+from lingprobe.models.tokenization import Window
 from lingprobe.probing import causal
 
 QUICK = {"tasks": "depth", "resamples": 0}
@@ -196,3 +200,8 @@ def test_a_cache_that_cannot_be_written_is_refused_before_the_model_loads(tmp_pa
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="cannot write to"):
         probe("no model is loaded", cache=tmp_path / "file")
+
+
+def test_the_keys_of_a_released_cache_stay_the_same():
+    facts = [Site(0), Site(2, True)], f"{[Head(1, 2)]}", [Window([5, 6], [0], [range(1, 2)])]
+    assert digest(*facts) == "eb381fae21c9beae7a0ade972af58ff0"
