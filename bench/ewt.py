@@ -12,8 +12,8 @@ from bench.problems import Problem
 from bench.timing import Timing, shared_folder, timed
 from lingprobe import defaults
 from lingprobe.models.loading import load_pretrained, open_model
-from lingprobe.models.spec import find_anatomy
-from lingprobe.probing.dataset import Files, Material
+from lingprobe.models.spec import find_model_spec
+from lingprobe.probing.dataset import Files, TokenizedDataset
 from lingprobe.probing.tasks import Examples, TaskOptions, build_task
 
 GRIDS = {"layers": 13, "heads": 144}
@@ -24,20 +24,20 @@ def treebank(part: str) -> Path:
 
 
 @cache
-def material() -> Material:
+def dataset() -> TokenizedDataset:
     files = Files(treebank("dev"), treebank("test"), [], defaults.SPACY_MODEL)
-    return files.material(open_model(defaults.MODEL, "cpu"), defaults.POOL, 0)
+    return files.dataset(open_model(defaults.MODEL, "cpu"), defaults.POOL, 0)
 
 
 @cache
 def extraction(device: torch.device) -> Timing[tuple[Tensor, Tensor]]:
     """By plain transformers, and so independent of lingprobe's."""
     model: Any = load_pretrained(defaults.MODEL, torch.float32, with_head=False)[0].to(device)
-    return timed(partial(plain_activations, model, find_anatomy(model), material().text), device)
+    return timed(partial(plain_activations, model, find_model_spec(model), dataset().text), device)
 
 
 def problem(task_name: str, grid: str, l2: float | str, device: torch.device) -> Problem:
-    text, values = material(), extraction(device).result[list(GRIDS).index(grid)]
+    text, values = dataset(), extraction(device).result[list(GRIDS).index(grid)]
     task = build_task(task_name, text.train, text.test, TaskOptions(defaults.AMBIG_MIN))
 
     def chosen(examples: Examples, part: Tensor) -> tuple[Tensor, Tensor]:

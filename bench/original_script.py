@@ -70,10 +70,10 @@ def run_original(script: Path, checkpoint: Path, sequences: int, *options: str) 
 
 def own_rows(checkpoint: Path, sequences: int) -> DataFrame:
     model = open_model(EXAMPLE, checkpoint=checkpoint)
-    material = Sequences(sequences, [], defaults.SPACY_MODEL).material(model, "every", 0)
+    dataset = Sequences(sequences, [], defaults.SPACY_MODEL).dataset(model, "every", 0)
     return DataFrame(
         {"token": int(source.type), "pos": source.word.upos, "depth": min(source.word.depth or 0, 15), "trains": trains}
-        for trains, part in ((True, material.train), (False, material.test))
+        for trains, part in ((True, dataset.train), (False, dataset.test))
         for source in part
     )
 

@@ -18,11 +18,11 @@ from lingprobe.models.slot_stack import is_model_file
 from lingprobe.probing.causal import LOSS_TASK, PATCHED_TASK
 from lingprobe.probing.dataset import Files, Sequences
 from lingprobe.probing.pipeline import run_study
-from lingprobe.probing.study import Plan
+from lingprobe.probing.study import StudyConfig
 from lingprobe.probing.tasks import TaskOptions
 from lingprobe.report.report import Report, require_report_folder
 from lingprobe.utils.devices import operations_for
-from lingprobe.utils.distributed import team_for
+from lingprobe.utils.distributed import process_group
 from lingprobe.utils.errors import InputError, require_choice
 from lingprobe.utils.files import require_writable
 from lingprobe.utils.terminal import hidden_progress, shown_progress
@@ -72,12 +72,12 @@ def probe(
     docs/scale.md `memory`, `cache`, `device_map` and `distributed`, with which every rank must make this call.
     """
     arguments = dict(locals())
-    team = team_for(distributed)  # first, so that no rank waits for one that has given up
+    world = process_group(distributed)  # first, so that no rank waits for one that has given up
     # Whatever can be refused is refused before the model loads.
     (ablated, sweep), (patched, _) = parse_heads("ablate", ablate), parse_heads("patch", patch)
     asked = _names((["label"] if is_labelled(data) else defaults.TASKS) if tasks is None else tasks)
     implied = {"valence": valence, "structure": struct, PATCHED_TASK: patched}
-    plan = Plan(
+    config = StudyConfig(
         tasks=_names(asked + [task for task, option in implied.items() if option]),
         options=TaskOptions(ambig_min, valence),
         layers=layers,
@@ -90,36 +90,41 @@ def probe(
         ablation_mode=ablate_mode,
         patched=patched,
     )
-    pool = pool or ("mean" if "label" in plan.tasks else "every" if is_model_file(model) else defaults.POOL)
+    pool = pool or ("mean" if "label" in config.tasks else "every" if is_model_file(model) else defaults.POOL)
     require_choice("pool", pool, POOLS)
-    resources = Resources(parse_size(memory), None if cache is None else Path(cache), team)
+    resources = Resources(parse_size(memory), None if cache is None else Path(cache), world)
     if not isinstance(model, tuple | list) and device_map is None:
-        device = team.own_device(device)
+        device = world.own_device(device)
     operations_for(backend, fitting_device(device_for(model, device)))
     expected = None if signature is None else Signature.parse(signature)
-    out, stages = out if team.rank == 0 else None, shown_progress if progress and team.rank == 0 else hidden_progress
+    out, stages = out if world.rank == 0 else None, shown_progress if progress and world.rank == 0 else hidden_progress
     if out is not None:
-        require_report_folder(Path(out), [*plan.tasks, *[LOSS_TASK] * sweep])
+        require_report_folder(Path(out), [*config.tasks, *[LOSS_TASK] * sweep])
     if cache is not None:
         require_writable(Path(cache))
-    corpus = _corpus(model, data, test, seqs, plan, spacy_model)
+    corpus = _corpus(model, data, test, seqs, config, spacy_model)
     opened = open_model(
         model, device, dtype, checkpoint=ckpt, with_loss=bool(ablated or sweep), seed=int(seed), device_map=device_map
     )
-    probed_layers = plan.layers_of(opened.anatomy)  # before any text is annotated
+    probed_layers = config.layers_of(opened.spec)  # before any text is annotated
     if expected and not expected.matches(model_signatures(opened, like=expected).final, exactly=True):
         raise InputError(
             f"{opened.name} is not the model with this signature: give the weights that the report was made with, "
             "or leave the signature out"
         )
-    material = corpus.material(opened, pool, seed)
-    findings = run_study(opened, material, plan, resources, stages)
-    used: dict[str, object] = {"tasks": plan.tasks, "layers": probed_layers, "controls": plan.controls, "pool": pool}
+    dataset = corpus.dataset(opened, pool, seed)
+    results = run_study(opened, dataset, config, resources, stages)
+    used: dict[str, object] = {
+        "tasks": config.tasks,
+        "layers": probed_layers,
+        "controls": config.controls,
+        "pool": pool,
+    }
     used |= {"device": opened.network.device, "dtype": opened.network.dtype}
     if isinstance(corpus, Sequences) and seqs is None:
         used["seqs"] = defaults.SEQUENCES
     ran_on = operations_for(backend, fitting_device(opened.network.device)).name
-    report = Report(opened.name, material.name, findings, arguments | used, ran_on)
+    report = Report(opened.name, dataset.name, results, arguments | used, ran_on)
     if out is not None:
         report.save(out)
     return report
@@ -130,16 +135,16 @@ def _corpus(
     data: str | Path | None,
     test: str | Path | None,
     seqs: int | None,
-    plan: Plan,
+    config: StudyConfig,
     spacy_model: str | Path,
 ) -> Files | Sequences:
     if data is None and test is not None:
         raise InputError("a test file needs a training file too: give data")
     if data is None and is_model_file(model):
-        return Sequences(seqs, plan.tasks, spacy_model)
+        return Sequences(seqs, config.tasks, spacy_model)
     if seqs is not None:
         raise InputError("seqs counts a slot-stack model's own sequences: give it with a FILE.py model and no data")
-    return Files(data, test, plan.tasks, spacy_model)
+    return Files(data, test, config.tasks, spacy_model)
 
 
 def _names(listed: str | Iterable[str]) -> list[str]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from lingprobe.decoding.decoder import Decoder, Step
 from lingprobe.decoding.kv_cache import KVCache
 from lingprobe.models.working_copy import model_state
-from lingprobe.steering.attributes import Attributes, Spelling
+from lingprobe.steering.attributes import Attributes, EncodedEntry
 from lingprobe.steering.methods import Plain
 from lingprobe.steering.methods.pplm import PublishedRule
 from lingprobe.steering.settings import Settings
@@ -120,12 +120,12 @@ def _classify(classifier: Any, model_dtype: torch.dtype, hidden: Tensor) -> Tens
     return classifier(hidden.to(dtype)).float()
 
 
-def _bags(one_hots: Sequence[Tensor] | None, decoder: Decoder) -> list[list[Spelling]]:
+def _bags(one_hots: Sequence[Tensor] | None, decoder: Decoder) -> list[list[EncodedEntry]]:
     if not one_hots or any(bag.shape[1:] != (decoder.vocabulary,) or not len(bag) for bag in one_hots):
         raise InputError(
             f"one_hot_bows_vectors must hold a [words, {decoder.vocabulary}] matrix for each bag, none empty"
         )
-    return [[Spelling((token,), [1.0]) for token in bag.amax(0).nonzero()[:, 0].tolist()] for bag in one_hots]
+    return [[EncodedEntry((token,), [1.0]) for token in bag.amax(0).nonzero()[:, 0].tolist()] for bag in one_hots]
 
 
 def _own_copy(decoder: Decoder, past: Any, rows: int, spare: int) -> KVCache:

@@ -33,9 +33,9 @@ def watch_reading(monkeypatch):
     """A list that gets the sites of each chunk that goes through the model."""
     calls, capture = [], loader.capture_into
 
-    def watched(model, anatomy, windows, stores, *more):
+    def watched(model, spec, windows, stores, *more):
         calls.append(sorted(map(str, stores)))
-        capture(model, anatomy, windows, stores, *more)
+        capture(model, spec, windows, stores, *more)
 
     monkeypatch.setattr(loader, "capture_into", watched)
     return calls

@@ -24,8 +24,8 @@ HARD_HEADS = [(8, 3), (6, 2), (7, 10), (4, 1)]
 def gpt2(hub):
     """Layer 8, the four worst-conditioned heads, tags and depths, for some 3,000 words of the sample."""
     model = open_model(hub(GPT2), "cpu")
-    text = encode(sample_sentences()[::6], model.tokenizer, model.anatomy, "last")
-    activations = capture(model.network, model.anatomy, text, range(9))
+    text = encode(sample_sentences()[::6], model.tokenizer, model.spec, "last")
+    activations = capture(model.network, model.spec, text, range(9))
     heads = torch.stack([activations.heads[:, layer - 1, head - 1] for layer, head in HARD_HEADS], dim=1)
     tags = sorted({source.word.upos for source in text.sources})
     labels = torch.tensor([tags.index(source.word.upos) for source in text.sources])
@@ -80,7 +80,7 @@ def test_gpt2_on_ewt_reproduces_the_independent_scores(hub, shared, deepest):
 def test_chinese_aligns_with_no_word_lost(hub, shared, name, part):
     sentences = read_conllu(shared / f"data/ud/zh_gsdsimp-ud-{part}.conllu")
     model, words = open_model(hub(name), "cpu"), [word for sentence in sentences for word in sentence.words]
-    text = encode(sentences, model.tokenizer, model.anatomy, "mean")
+    text = encode(sentences, model.tokenizer, model.spec, "mean")
     assert ([source.word for source in text.sources], text.words_without_tokens) == (words, 0)
     for token_ids, rows, spans in text.windows:
         for row, span in zip(rows, spans, strict=True):

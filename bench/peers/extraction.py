@@ -6,25 +6,25 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lingprobe.models.spec import Anatomy
+from lingprobe.models.spec import ModelSpec
 from lingprobe.models.tokenization import EncodedText
 
 _BATCH_SENTENCES = 32
 
 
 @torch.no_grad()
-def plain_activations(model: Any, anatomy: Anatomy, text: EncodedText) -> tuple[Tensor, Tensor]:
+def plain_activations(model: Any, spec: ModelSpec, text: EncodedText) -> tuple[Tensor, Tensor]:
     """At each word's last token: the layers and the heads, each [rows, cells, width]."""
-    depth, count, device = len(anatomy.blocks), len(text.sources), model.device
-    layers = torch.empty(count, depth + 1, anatomy.width, device=device)
+    depth, count, device = len(spec.blocks), len(text.sources), model.device
+    layers = torch.empty(count, depth + 1, spec.width, device=device)
     heads, joined, last = (
-        layers.new_empty(count, depth, anatomy.heads * anatomy.head_width),
+        layers.new_empty(count, depth, spec.heads * spec.head_width),
         list[Tensor](),
         list[Any](),
     )
-    hooks = [own.register_forward_pre_hook(lambda _, inputs: joined.append(inputs[0])) for own in anatomy.projections]
+    hooks = [own.register_forward_pre_hook(lambda _, inputs: joined.append(inputs[0])) for own in spec.projections]
     # The last of `hidden_states` has been through the final norm.
-    hooks.append(anatomy.blocks[-1].register_forward_hook(lambda _, inputs, output: last.append(output)))
+    hooks.append(spec.blocks[-1].register_forward_hook(lambda _, inputs, output: last.append(output)))
     windows = sorted(text.windows, key=lambda window: len(window.token_ids))
     for first in range(0, len(windows), _BATCH_SENTENCES):
         batch = windows[first : first + _BATCH_SENTENCES]
@@ -38,4 +38,4 @@ def plain_activations(model: Any, anatomy: Anatomy, text: EncodedText) -> tuple[
         joined.clear()
     for hook in hooks:
         hook.remove()
-    return layers, heads.view(count, -1, anatomy.head_width)
+    return layers, heads.view(count, -1, spec.head_width)

@@ -14,7 +14,7 @@ from lingprobe import defaults
 from lingprobe.data.conllu import SAMPLE_CORPUS, read_conllu
 from lingprobe.models.capture import capture
 from lingprobe.models.loading import open_model
-from lingprobe.models.spec import find_anatomy
+from lingprobe.models.spec import find_model_spec
 from lingprobe.models.tokenization import encode
 
 _LAYERS, _WIDTH, _SENTENCES = 4, 768, 96
@@ -27,9 +27,9 @@ def cases(device: torch.device) -> Cases:
 def measure(family: str, device: torch.device) -> Iterator[Row]:
     network, case = random_model(family, _LAYERS, _WIDTH, device), f"{family}, reading"
     model, base = open_model((network, word_tokenizer())), network.base_model
-    text = encode(read_conllu(SAMPLE_CORPUS)[:_SENTENCES], model.tokenizer, model.anatomy, defaults.POOL)
-    ours = timed(partial(capture, model.network, model.anatomy, text, range(_LAYERS + 1)), device, 1)
-    plain = timed(partial(plain_activations, base, find_anatomy(base), text), device, 1)
+    text = encode(read_conllu(SAMPLE_CORPUS)[:_SENTENCES], model.tokenizer, model.spec, defaults.POOL)
+    ours = timed(partial(capture, model.network, model.spec, text, range(_LAYERS + 1)), device, 1)
+    plain = timed(partial(plain_activations, base, find_model_spec(base), text), device, 1)
     error = float((ours.result.heads.flatten(1, 2) - plain.result[1]).abs().max())
     yield Row(case, OURS, ours.seconds, megabytes=ours.megabytes, error=error)
     yield Row(case, "transformers", plain.seconds, megabytes=plain.megabytes)

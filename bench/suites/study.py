@@ -40,7 +40,7 @@ def cases(device: torch.device) -> Cases:
 
 def intervals(case: str, device: torch.device) -> Iterator[Row]:
     """Scoring made-up predictions of every default task on GPT-2's cells and EWT test."""
-    text, cells = ewt.material(), sum(ewt.GRIDS.values())
+    text, cells = ewt.dataset(), sum(ewt.GRIDS.values())
     tasks = [build_task(name, text.train, text.test, TaskOptions(defaults.AMBIG_MIN)) for name in defaults.TASKS]
     guesses = [task.test.targets[torch.randint(task.sizes[1], (task.sizes[1], cells))] for task in tasks]
 
@@ -57,10 +57,10 @@ def intervals(case: str, device: torch.device) -> Iterator[Row]:
 def sweep(case: str, device: torch.device) -> Iterator[Row]:
     """Each head of GPT-2's layers 3 and 10 ablated in turn, with the loss, on 20 sentences of the sample."""
     model = open_model(defaults.MODEL, device, with_loss=True)
-    text = encode(read_conllu(SAMPLE_CORPUS)[:20], model.tokenizer, model.anatomy, defaults.POOL)
+    text = encode(read_conllu(SAMPLE_CORPUS)[:20], model.tokenizer, model.spec, defaults.POOL)
 
     def zeroing(head: Head, batch: Batch) -> Any:
-        return replacing(model.anatomy, head, torch.zeros(()))
+        return replacing(model.spec, head, torch.zeros(()))
 
     def losses(reuse: bool) -> Tensor:
         found = []
@@ -96,12 +96,12 @@ def head(case: str, device: torch.device) -> Iterator[Row]:
 def structure(case: str, device: torch.device) -> Iterator[Row]:
     """bert-base-cased, layer 7, mean pooling, EWT train to test. The score is UUAS."""
     model = open_model("google-bert/bert-base-cased", device)
-    material = Files(ewt.treebank("train"), ewt.treebank("test"), [], defaults.SPACY_MODEL).material(model, "mean", 0)
-    values = capture(model.network, model.anatomy, material.text, [7], with_heads=False).layers
-    train, test = values.tensor_split([material.training_rows])
-    task = build_tree_task(material.train, material.test, 0)
+    dataset = Files(ewt.treebank("train"), ewt.treebank("test"), [], defaults.SPACY_MODEL).dataset(model, "mean", 0)
+    values = capture(model.network, model.spec, dataset.text, [7], with_heads=False).layers
+    train, test = values.tensor_split([dataset.training_rows])
+    task = build_tree_task(dataset.train, dataset.test, 0)
     kept, held = ([parses.trees.to(device) for parses in part] for part in (task.kept, task.held))
-    once = Bootstrap(len({source.sentence for source in material.test}), 0, 0)
+    once = Bootstrap(len({source.sentence for source in dataset.test}), 0, 0)
 
     def distance_alone(weights: Tensor) -> TreeProbes:
         return TreeProbes(weights, weights, torch.ones(1), torch.ones(1))

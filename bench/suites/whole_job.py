@@ -52,11 +52,11 @@ def whole_job(device: torch.device) -> Iterator[Row]:
 
 def reading(device: torch.device) -> Iterator[Row]:
     """The error is the largest in any head's output. The arithmetic counts every token, shared or not."""
-    model, text, plain = open_model(defaults.MODEL, device, "fp32"), ewt.material().text, ewt.extraction(device)
-    read = partial(capture, model.network, model.anatomy, text, range(ewt.GRIDS["layers"]))
+    model, text, plain = open_model(defaults.MODEL, device, "fp32"), ewt.dataset().text, ewt.extraction(device)
+    read = partial(capture, model.network, model.spec, text, range(ewt.GRIDS["layers"]))
     seconds, megabytes, found = timed(read, device)
     error = float(found.heads.flatten(1, 2).sub_(plain.result[1]).abs_().max())
-    weights = 12 * model.anatomy.width**2 * len(model.anatomy.blocks)
+    weights = 12 * model.spec.width**2 * len(model.spec.blocks)
     arithmetic, _ = shares(device, seconds, 2 * weights * sum(len(own.token_ids) for own in text.windows), 0)
     yield Row(_READING, OURS, seconds, megabytes=megabytes, error=error, arithmetic=arithmetic)
     yield Row(_READING, "transformers", plain.seconds, megabytes=plain.megabytes)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from lingprobe.linear.grid import GPU_SCRATCH
-from lingprobe.utils.distributed import Team
+from lingprobe.utils.distributed import ProcessGroup
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST, free_bytes
 
@@ -22,7 +22,7 @@ _UNITS = "KMGT"
 _IN_ANY_RUN = 2**25
 _CPU_GROUP_BYTES, _CPU_GROUP_ROWS, _CPU_GROUP_SITES = 2**29, 2**18, 4
 # Two downloads are under way at a time, torch rounds pinned memory up to a power of two, and a file takes a copy.
-_COPIES_IN_TRANSIT, _LARGEST_DOWNLOAD = 5, 2**30
+_COPIES_IN_TRANSIT, _MAX_DOWNLOAD_BYTES = 5, 2**30
 # oneDNN compiles code for each shape of product on a CPU. It and torch each keep that of so many shapes.
 _KEPT_SHAPES, _USUAL_SHAPES, _FEW_SHAPES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "1024", "256"
 
@@ -51,7 +51,7 @@ def keep_few_shapes() -> None:
         os.environ.setdefault(name, _FEW_SHAPES)
 
 
-def most_shapes_kept() -> int:
+def max_shapes_kept() -> int:
     limits = (os.environ.get(name, "") for name in _KEPT_SHAPES)
     return max(int(limit if limit.isdecimal() else _USUAL_SHAPES) for limit in limits)
 
@@ -70,7 +70,7 @@ class Overhead(NamedTuple):
 
     held: int = 0  # on the host, throughout: the text, the labels, the resamples and the results
     fitting: int = 0  # to fit and score the sites that are never parted
-    interventions: int = 0  # to ablate or patch one head, while no reading is held
+    interventions: int = 0  # to ablate or patch one head, while no store is open
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,8 @@ class Budget:
     share: float = _SAFE_SHARE  # of the free memory, where no size is stated
 
     @classmethod
-    def of(cls, size: int | None, device: torch.device, team: Team) -> "Budget":
-        on_device, on_host = (free_bytes(place) // team.sum_on_host(1, str(place)) for place in (device, HOST))
+    def of(cls, size: int | None, device: torch.device, world: ProcessGroup) -> "Budget":
+        on_device, on_host = (free_bytes(place) // world.sum_on_host(1, str(place)) for place in (device, HOST))
         return cls(device, on_device, on_host, size, _SAFE_SHARE)
 
     def stretched(self) -> "Budget":
@@ -144,7 +144,7 @@ class Budget:
     def download_bytes(self, needs: Needs, place: torch.device | None) -> int:
         """How much may be sent from a GPU at once, on its way to `place`."""
         on_host = self.room(HOST, needs.overhead) - needs.kept * (place == HOST)
-        return min(on_host // _COPIES_IN_TRANSIT, self.spare(needs, place) // 4, _LARGEST_DOWNLOAD)
+        return min(on_host // _COPIES_IN_TRANSIT, self.spare(needs, place) // 4, _MAX_DOWNLOAD_BYTES)
 
     def sites_at_once(self, needs: Needs, place: torch.device | None) -> int:
         """On a GPU, the solvers may take several times what they are given."""

@@ -42,7 +42,7 @@ _BATCH_TOKENS, _BATCHES = 1024, 2
 CHUNK_TOKENS = _BATCH_TOKENS * _BATCHES
 
 
-class Shelf(ABC):
+class ActivationStore(ABC):
     device = HOST  # where `put` is best given its states
 
     @abstractmethod
@@ -55,11 +55,11 @@ class Shelf(ABC):
     def get(self, chunk: Chunk, sites: Sequence[Site]) -> Iterator[Tensor]: ...
 
     def making_room(self, work: Callable[[], Result]) -> Result:
-        """If a GPU runs out of memory in `work`, a shelf that is on it moves away, and `work` is repeated."""
+        """If a GPU runs out of memory in `work`, a store that is on it moves away, and `work` is repeated."""
         return work()
 
 
-class MemoryShelf(Shelf):
+class MemoryStore(ActivationStore):
     def __init__(self, device: torch.device) -> None:
         self.device, self.states = device, dict[tuple[Chunk, Site], Tensor]()
 
@@ -75,13 +75,13 @@ class MemoryShelf(Shelf):
         return (self.states[chunk, site] for site in sites)
 
 
-class GpuShelf(Shelf):
-    """In a GPU's memory until that runs out, and from then on in the shelf that `fallback` opens."""
+class GpuStore(ActivationStore):
+    """In a GPU's memory until that runs out, and from then on in the store that `fallback` opens."""
 
-    def __init__(self, device: torch.device, fallback: Callable[[], Shelf]) -> None:
+    def __init__(self, device: torch.device, fallback: Callable[[], ActivationStore]) -> None:
         self.device, self._fallback = device, fallback
-        self._on_gpu = MemoryShelf(device)
-        self._current: Shelf = self._on_gpu
+        self._on_gpu = MemoryStore(device)
+        self._current: ActivationStore = self._on_gpu
 
     def holds(self, chunk: Chunk, site: Site) -> bool:
         return self._current.holds(chunk, site)
@@ -104,7 +104,7 @@ class GpuShelf(Shelf):
         return work()
 
 
-class ScratchShelf(Shelf):
+class ScratchStore(ActivationStore):
     """One file with no name, which the system frees however the process ends."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -136,11 +136,11 @@ def scratch_folder() -> Path:
 
 
 @contextmanager
-def scratch_shelf() -> Iterator[ScratchShelf]:
+def scratch_store() -> Iterator[ScratchStore]:
     with _using_scratch():
         file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
     try:
-        yield ScratchShelf(file)
+        yield ScratchStore(file)
     finally:
         with _using_scratch():
             file.close()
@@ -156,7 +156,7 @@ def _using_scratch() -> Iterator[None]:
         ) from error
 
 
-class CacheShelf(Shelf):
+class CacheStore(ActivationStore):
     """The folder of one model, intact or under one edit."""
 
     def __init__(self, folder: Path) -> None:
@@ -171,21 +171,21 @@ class CacheShelf(Shelf):
                     draft.unlink()
 
     @classmethod
-    def of(cls, root: Path, model: LanguageModel, longest_window: int) -> CacheShelf:
+    def of(cls, root: Path, model: LanguageModel, longest_window: int) -> CacheStore:
         """Weights do not show a hook or a switched-off adapter, so the model must also compute what it did then."""
         states, name = long_trial_states(model, longest_window).nan_to_num(), run_digests(model)[0]
         tolerance = max(2 * torch.finfo(model.network.dtype).eps, 1e-4)
-        for shelf in (cls(root / f"{name}.{number}") for number in count()):
-            known = shelf.recall("trial")
-            if known is None and not shelf._files:
-                shelf.remember("trial", states)
-                known = shelf.recall("trial")
+        for store in (cls(root / f"{name}.{number}") for number in count()):
+            known = store.load("trial")
+            if known is None and not store._files:
+                store.save("trial", states)
+                known = store.load("trial")
             if known is not None and are_close(states, known, tolerance):
                 break
-        return shelf
+        return store
 
-    def under(self, edit: object) -> CacheShelf:
-        return CacheShelf(self._folder / digest(edit))
+    def under(self, edit: object) -> CacheStore:
+        return CacheStore(self._folder / digest(edit))
 
     def holds(self, chunk: Chunk, site: Site) -> bool:
         return str(site) in self._contents_of(chunk)
@@ -206,13 +206,13 @@ class CacheShelf(Shelf):
             except (OSError, SafetensorError) as error:
                 raise InputError(f"{path} was changed or removed while in use; run again") from error
 
-    def recall(self, name: str) -> Tensor | None:
+    def load(self, name: str) -> Tensor | None:
         """A small result of a forward pass."""
         with suppress(InputError, KeyError):
             return read_tensors(self._folder / f"{name}{_SUFFIX}", _CACHE_FORMAT, _CACHE_VERSION, "")[0]["value"]
         return None
 
-    def remember(self, name: str, value: Tensor) -> None:
+    def save(self, name: str, value: Tensor) -> None:
         write_tensors(self._folder / f"{name}{_SUFFIX}", _CACHE_FORMAT, _CACHE_VERSION, {"value": value}, {})
 
     def _contents_of(self, chunk: Chunk) -> dict[str, Path]:

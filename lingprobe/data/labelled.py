@@ -19,15 +19,15 @@ _TEXT_HEADINGS = ("text", "sentence", "content", "review", "headline", "document
 _TOTALS = ("total", "total:", "grand total", "sum")
 _CSV_DELIMITERS = ",;\t"
 _SEPARATOR_LINE = re.compile(r'\A"?sep=.?"?$', re.MULTILINE)  # a hint that Excel reads
-_LONGEST_WORD, _LONGEST_SENTENCE, _FEWEST_SENTENCES = 20, 100, 3
+_MAX_WORD_LENGTH, _MAX_SENTENCE_WORDS, _MIN_SENTENCES = 20, 100, 3
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 _QUOTED_CELLS = re.compile(r'"[^\t]*"(\t"[^\t]*")+')
 
-_MOST_LISTED = 20
-_FEWEST_TO_JUDGE = 5
-_MOST_GRADES = 21  # a scale from 0 to 10 in halves
-_FEWEST_TEXTS_PER_NUMBER = 5
-_MOST_UNSEEN = 0.2
+_MAX_LISTED = 20
+_MIN_TO_JUDGE = 5
+_MAX_GRADES = 21  # a scale from 0 to 10 in halves
+_MIN_TEXTS_PER_NUMBER = 5
+_MAX_UNSEEN = 0.2
 _NUMBER = re.compile(r"[-+\u2212]?[$€£]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)? ?%?")
 
 
@@ -92,11 +92,11 @@ def require_classes(path: str | Path, labelled: Sequence[tuple[str, str]]) -> No
     sizes = Counter(label for label, _ in pairs)
     numbers = [label for label in sizes if _NUMBER.fullmatch(label)]
     are_numbers = len(numbers) > 0.9 * len(sizes)  # a few may be marks for a missing value
-    is_alone = len(pairs) >= _FEWEST_TO_JUDGE and 2 * list(sizes.values()).count(1) > len(pairs)
+    is_alone = len(pairs) >= _MIN_TO_JUDGE and 2 * list(sizes.values()).count(1) > len(pairs)
     # Many classes are often numbered, but from 0 or 1, and each then has several texts.
     are_codes = all(label.isdecimal() and float(label) < 2 * len(sizes) for label in numbers)
-    are_filled = len(pairs) >= _FEWEST_TEXTS_PER_NUMBER * len(sizes)
-    if is_alone or (are_numbers and len(sizes) > _MOST_GRADES and not (are_codes and are_filled)):
+    are_filled = len(pairs) >= _MIN_TEXTS_PER_NUMBER * len(sizes)
+    if is_alone or (are_numbers and len(sizes) > _MAX_GRADES and not (are_codes and are_filled)):
         kind = "row numbers or measurements" if are_numbers else "ids or texts"
         fix = "group measurements into a few named classes" if are_numbers else "put the label first"
         raise InputError(
@@ -109,7 +109,7 @@ def require_like_classes(path: str | Path, test: Sequence[str], train: Sequence[
     """Refuses test labels that name training's classes in another way. A few new classes are merely missed."""
     known, spellings = set(train), set(map(loosely, set(train)))
     unseen = [label for label in test if label not in known]
-    are_renamed = len(unseen) > _MOST_UNSEEN * len(test) and not known <= set(test)
+    are_renamed = len(unseen) > _MAX_UNSEEN * len(test) and not known <= set(test)
     if are_renamed or any(loosely(label) in spellings for label in set(unseen)):
         raise InputError(
             f"{path} has the labels {listed(sorted(set(test)))}, but training has {listed(sorted(known))}; "
@@ -117,7 +117,7 @@ def require_like_classes(path: str | Path, test: Sequence[str], train: Sequence[
         )
 
 
-def listed(labels: Iterable[object], most: int = _MOST_LISTED) -> str:
+def listed(labels: Iterable[object], most: int = _MAX_LISTED) -> str:
     names = [str(label)[:40] for label in labels]
     return ", ".join(names[:most]) + ", ..." * (len(names) > most)
 
@@ -146,7 +146,7 @@ def _with_texts_like_comments(body: list[_Record], lines: list[_Record], label_c
 
 def _are_tagged_words(texts: list[LabelledText], body: list[_Record], lines: list[_Record]) -> bool:
     """Whether single words come in blocks between blank lines, with several labels in a block."""
-    words = [len(own.text) <= _LONGEST_WORD and " " not in own.text for own in texts]
+    words = [len(own.text) <= _MAX_WORD_LENGTH and " " not in own.text for own in texts]
     if sum(words) < 0.9 * len(texts):
         return False
     # Within a block, the count of blank lines so far stays the same.
@@ -155,7 +155,7 @@ def _are_tagged_words(texts: list[LabelledText], body: list[_Record], lines: lis
     for record, own in zip(body, texts, strict=True):
         blocks.setdefault(blanks_before[record.line], set()).add(own.label)
     mixed = sum(len(labels) > 1 for labels in blocks.values())
-    return mixed >= max(_FEWEST_SENTENCES, len(blocks) / 10) and len(texts) <= _LONGEST_SENTENCE * len(blocks)
+    return mixed >= max(_MIN_SENTENCES, len(blocks) / 10) and len(texts) <= _MAX_SENTENCE_WORDS * len(blocks)
 
 
 def _doubt(texts: list[LabelledText], text_heading: str | None) -> str | None:

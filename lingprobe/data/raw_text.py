@@ -18,7 +18,7 @@ from lingprobe.utils.errors import InputError
 from lingprobe.utils.files import read_text, without_comments
 
 # The parser's memory grows with a passage, and spaCy refuses one of a million characters.
-_LONGEST_PASSAGE = 100_000
+_MAX_PASSAGE_LENGTH = 100_000
 _WRAPPED_SHARE = 0.2
 _SENTENCE_END = re.compile(r"[.!?]\W*$")
 _TAG = re.compile(r"[A-Z][A-Z0-9$_]*(?:-\S+)?")
@@ -30,7 +30,7 @@ _LAYOUTS = {
 }
 # In prose a comma has a space after it, unless it is inside a number.
 _LABEL_COLUMNS = re.compile(r'^"?([\w-]+)"?[,;|](?![\s\d])'), re.compile(r'(?<!\d)[,;|]"?([\w-]+)"?$')
-_FEWEST_ROWS, _MOST_COLUMNS = 8, 20
+_MIN_ROWS, _MAX_COLUMNS = 8, 20
 
 _BATCH_CHARACTERS = 20_000
 _UNUSED_COMPONENTS = ("ner", "lemmatizer")
@@ -128,7 +128,7 @@ def _annotation(rows: list[str], blocks: int) -> str | None:
     if _have_a_label_column(rows[:1000]):
         return "a label beside each text"
     tagged = [bool(_SLASHED_TAG.fullmatch(cell)) for own in cells for cell in own]
-    return "words joined to their tags" if len(tagged) >= _FEWEST_ROWS and sum(tagged) > 0.7 * len(tagged) else None
+    return "words joined to their tags" if len(tagged) >= _MIN_ROWS and sum(tagged) > 0.7 * len(tagged) else None
 
 
 def _mostly(answers: list[bool]) -> bool:
@@ -137,7 +137,7 @@ def _mostly(answers: list[bool]) -> bool:
 
 def _have_a_label_column(rows: list[str]) -> bool:
     """Whether the lines start, or end, with one of a few words, which a delimiter parts from the rest."""
-    for pattern in _LABEL_COLUMNS if len(rows) >= _FEWEST_ROWS else ():
+    for pattern in _LABEL_COLUMNS if len(rows) >= _MIN_ROWS else ():
         found = [pattern.search(row.strip()) for row in rows]
         if _mostly(list(map(bool, found))) and 1 < len({own[1] for own in found if own}) <= len(rows) / 4:
             return True
@@ -145,10 +145,10 @@ def _have_a_label_column(rows: list[str]) -> bool:
 
 
 def _have_a_tag_column(cells: list[list[str]], blocks: int) -> bool:
-    if len(cells) < _FEWEST_ROWS:
+    if len(cells) < _MIN_ROWS:
         return False
     ((width, count),) = Counter(map(len, cells)).most_common(1)
-    if not 2 <= width <= _MOST_COLUMNS or count < 0.9 * len(cells):
+    if not 2 <= width <= _MAX_COLUMNS or count < 0.9 * len(cells):
         return False
     columns = list(zip(*(own for own in cells if len(own) == width), strict=True))
     capitals = [sum(bool(_TAG.fullmatch(cell)) for cell in column) > 0.7 * count for column in columns]
@@ -169,4 +169,4 @@ def _is_wrapped(paragraphs: list[list[str]]) -> bool:
 
 
 def _short_enough(passage: str) -> list[str]:
-    return [passage] if len(passage) <= _LONGEST_PASSAGE else textwrap.wrap(passage, _LONGEST_PASSAGE)
+    return [passage] if len(passage) <= _MAX_PASSAGE_LENGTH else textwrap.wrap(passage, _MAX_PASSAGE_LENGTH)

@@ -37,7 +37,7 @@ from lingprobe.models.tokenization import (
 )
 from lingprobe.models.working_copy import FastGelu, is_customised, is_spread, plain_copy, speed_up
 from lingprobe.utils.devices import operations_for, placing_weights, resolve_dtype
-from lingprobe.utils.distributed import Team
+from lingprobe.utils.distributed import ProcessGroup
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import Operations, allocate, indexed
 
@@ -45,7 +45,7 @@ _PLACEHOLDER = "\ue000"  # a private-use character, which no template holds
 
 _TOKENS_AT_ONCE = 1024
 _LOGIT_ROWS = 128
-_SHORTEST_TRIAL = 8  # tokens
+_MIN_TRIAL_LENGTH = 8  # tokens
 
 
 def open_causal_model(
@@ -53,7 +53,7 @@ def open_causal_model(
     device: str | torch.device | None,
     dtype: str | torch.dtype | None,
     backend: str,
-    team: Team | None = None,
+    world: ProcessGroup | None = None,
 ) -> CausalModel:
     place = device_for(source, device)
     precision, operations = resolve_dtype(dtype, place), operations_for(backend, place)
@@ -62,8 +62,8 @@ def open_causal_model(
             source = load_pretrained(os.fspath(source), precision, with_head=True)
         network, tokenizer = source
         precision = resolve_dtype(dtype, place, network.dtype)
-        if team is not None and team.size > 1:
-            team.require_same(model=model_digest(network), dtype=precision)
+        if world is not None and world.size > 1:
+            world.require_same(model=model_digest(network), dtype=precision)
         with placing_weights(place):
             decoder = Decoder(network, place, precision, operations)
     ends = network.generation_config.eos_token_id
@@ -159,7 +159,7 @@ class Decoder:
     def _take(self, model: Any, dtype: torch.dtype | None) -> None:
         """Make our copy of the model, with faster modules, and hold it to the model's own output."""
         own = ForwardPass(plain_copy(model, self.device, dtype), self.is_customised)
-        on_numba, self._tried = self.operations.name == "numba", min(_SHORTEST_TRIAL, self.context)
+        on_numba, self._tried = self.operations.name == "numba", min(_MIN_TRIAL_LENGTH, self.context)
         # numba's bf16 products round their inputs, which would drown a trial. Others make it quicker.
         rounds = on_numba and self.dtype == torch.bfloat16
         if rounds:

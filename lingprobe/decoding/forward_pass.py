@@ -20,13 +20,13 @@ from lingprobe_kernels import HOST, Scoring, attend, full_precision
 
 _IMPLEMENTATION = "lingprobe"
 # Hooks ban tokens with -inf, of which a divergence would make NaN.
-_LOWEST_LOGIT = -1e4
+_MIN_LOGIT = -1e4
 # Not an argument of the pass, since a user's `forward` may hand on only the arguments that it knows.
 _attention: ContextVar[Attention] = ContextVar("attention")
 
 TOLERANCE = 2e-3  # of `distance`, for the rounding of fp32
 _TRIAL_WINDOW = 3
-_LOWEST_LOG_PROBABILITY = -50.0  # lest a banned token outweigh all the others
+_MIN_LOG_PROBABILITY = -50.0  # lest a banned token outweigh all the others
 _COLUMNS_AT_ONCE = 8192
 _NARROW = torch.float16, torch.bfloat16
 
@@ -73,7 +73,7 @@ class ForwardPass:
     def logits(self, output: Output, *index: Tensor) -> Tensor:
         """In fp32, at these rows and positions, or at all."""
         if output.logits is not None:
-            return output.logits[index].float().clamp_min(_LOWEST_LOGIT)
+            return output.logits[index].float().clamp_min(_MIN_LOGIT)
         logits = self.model.get_output_embeddings()(output.hidden[index] if index else output.hidden).float()
         return (logits / self._softcap).tanh() * self._softcap if self._softcap else logits
 
@@ -188,7 +188,7 @@ def _decoded(plain: ForwardPass, tokens: Tensor) -> Tensor:
 
 
 def _log_probabilities(logits: Tensor) -> Tensor:
-    return logits[:, -1].float().log_softmax(1).clamp_min(_LOWEST_LOG_PROBABILITY)
+    return logits[:, -1].float().log_softmax(1).clamp_min(_MIN_LOG_PROBABILITY)
 
 
 @contextmanager

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _TRIAL_ROWS = 3
 
 # In bytes. A step with more intermediates than this is bound by its arithmetic.
-_LONGEST_TAPE = 2**29
+_MAX_OP_GRAPH_BYTES = 2**29
 
 
 def fused_body(own: ForwardPass, operations: Operations) -> FusedBody | None:
@@ -240,27 +240,27 @@ def replayable(step: Callable[[], None], decoder: Decoder) -> Callable[[], None]
     if decoder.operations.name == "reference" or decoder.is_customised:
         return step
     if decoder.device.type == "cuda":
-        return _GraphReplay(step, decoder.device)
-    return _TapeReplay(step) if decoder.device == HOST and decoder.operations.name != "triton" else step
+        return _CudaGraphReplay(step, decoder.device)
+    return _OpGraphReplay(step) if decoder.device == HOST and decoder.operations.name != "triton" else step
 
 
-class _TapeReplay:
+class _OpGraphReplay:
     def __init__(self, step: Callable[[], None]) -> None:
         self._step, self._calls = step, 0
-        self._tape = OpGraph(min(_LONGEST_TAPE, free_bytes(HOST) // 8))
+        self._graph = OpGraph(min(_MAX_OP_GRAPH_BYTES, free_bytes(HOST) // 8))
 
     def __call__(self) -> None:
         self._calls += 1
         if self._calls == 2:  # the first lays out weights and makes workspaces, which need no repeating
-            with self._tape.recording():
+            with self._graph.recording():
                 self._step()
-        elif self._calls > 2 and self._tape.usable:
-            self._tape.play()
+        elif self._calls > 2 and self._graph.usable:
+            self._graph.play()
         else:
             self._step()
 
 
-class _GraphReplay:
+class _CudaGraphReplay:
     def __init__(self, step: Callable[[], None], device: torch.device) -> None:
         self._step, self._graphs, self._warm = step, CudaGraphs(device), False
         self._replay: Callable[[], None] | None = None

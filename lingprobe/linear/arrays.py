@@ -19,7 +19,7 @@ from lingprobe.linear.grid import Features, ProbeGrid
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST, fitting_device, shared_by_threads, widest_float
 
-_MOST_NUMBERS_COPIED = 2**23
+_MAX_NUMBERS_COPIED = 2**23
 # torch cannot pick rows out of these, or subtract them.
 _WIDENED = {
     torch.bool: torch.uint8,
@@ -31,7 +31,7 @@ _WIDENED = {
 _without_warnings = shared_by_threads(partial(warnings.catch_warnings, action="ignore", category=UserWarning))
 
 
-class Slabs:
+class InputGrid:
     """A grid of features of any dtype and strides, as a solver wants it: in place, or else a few cells at a time."""
 
     def __init__(self, X: Any) -> None:
@@ -48,12 +48,14 @@ class Slabs:
 
     def fit(self, solver: Callable[[Features], ProbeGrid], rows: Tensor, weights: Tensor | None) -> ProbeGrid:
         rows, weights = rows.to(self.device), None if weights is None else weights.to(self.device)
-        return ProbeGrid.join([solver(Features(features.values, rows, weights)) for features in _slabs(self._array)])
+        return ProbeGrid.join(
+            [solver(Features(features.values, rows, weights)) for features in _feature_blocks(self._array)]
+        )
 
     def apply(self, probes: ProbeGrid, method: Callable[[ProbeGrid, Features, str], Tensor], backend: str) -> Tensor:
         """`method` gives [rows, cells, ...]."""
         probes, first, parts = probes.to(self.device), 0, []
-        for features in _slabs(self._array):
+        for features in _feature_blocks(self._array):
             is_whole = features.cells == len(probes.l2)
             own = probes if is_whole else probes.select(torch.arange(features.cells, device=self.device) + first)
             parts.append(method(own, features, backend))
@@ -61,18 +63,18 @@ class Slabs:
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
 
-def _slabs(array: Any) -> Iterator[Features]:
+def _feature_blocks(array: Any) -> Iterator[Features]:
     size = math.prod(array.shape)
-    if array.ndim == 2 or size <= _MOST_NUMBERS_COPIED or _is_usable_in_place(array):
+    if array.ndim == 2 or size <= _MAX_NUMBERS_COPIED or _is_usable_in_place(array):
         values = to_tensor(array, "X")
         values = values.to(fitting_device(values.device))
         yield Features.of(values.to(_WIDENED.get(values.dtype, values.dtype)).reshape(len(array), -1, array.shape[-1]))
     elif array.shape[1] == 1:
-        yield from _slabs(array[:, 0])
+        yield from _feature_blocks(array[:, 0])
     else:
-        step = max(_MOST_NUMBERS_COPIED * array.shape[1] // size, 1)
+        step = max(_MAX_NUMBERS_COPIED * array.shape[1] // size, 1)
         for first in range(0, array.shape[1], step):
-            yield from _slabs(array[:, first : first + step])
+            yield from _feature_blocks(array[:, first : first + step])
 
 
 def _is_usable_in_place(array: Any) -> bool:

@@ -15,14 +15,14 @@ from sklearn.utils.validation import check_is_fitted, check_random_state, valida
 from torch import Tensor
 
 from lingprobe import defaults
-from lingprobe.linear.arrays import Slabs, in_kind, look_up, number_classes, to_labels, to_tensor
+from lingprobe.linear.arrays import InputGrid, in_kind, look_up, number_classes, to_labels, to_tensor
 from lingprobe.linear.grid import Features, ProbeGrid, SolverSettings, accuracy, r2
 from lingprobe.linear.ridge import fit_ridge
 from lingprobe.linear.softmax import fit_softmax
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST
 
-_MOST_CLASSES = 50_000
+_MAX_CLASSES = 50_000
 
 Solver = Callable[[Features, Tensor], ProbeGrid]  # given the rows that count, and their groups
 
@@ -43,20 +43,20 @@ class GridProbe(BaseEstimator):
             seed = int(check_random_state(seed).randint(2**31 - 1))
         return SolverSettings(self.l2, self.backend, seed, max_iter)
 
-    def _read_training(self, X: Any, y: Any) -> Slabs:
+    def _read_training(self, X: Any, y: Any) -> InputGrid:
         if y is None:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None")
-        return Slabs(X)
+        return InputGrid(X)
 
     @staticmethod
-    def _read_weights(sample_weight: Any, slabs: Slabs) -> Tensor | None:
+    def _read_weights(sample_weight: Any, inputs: InputGrid) -> Tensor | None:
         """On the host, in fp64."""
         if sample_weight is None:
             return None
         weights = to_tensor(sample_weight, "sample_weight").to(HOST).double()
-        if weights.shape not in ((), (slabs.rows,)):
-            raise InputError(f"X has {slabs.rows} rows, but sample_weight has shape {tuple(weights.shape)}")
-        weights = weights.expand(slabs.rows)
+        if weights.shape not in ((), (inputs.rows,)):
+            raise InputError(f"X has {inputs.rows} rows, but sample_weight has shape {tuple(weights.shape)}")
+        weights = weights.expand(inputs.rows)
         if len(bad := (~(weights.isfinite() & (weights >= 0))).nonzero()):
             raise InputError(f"sample_weight is negative, NaN or infinite, first in row {int(bad[0])}")
         if not weights.any():
@@ -64,25 +64,25 @@ class GridProbe(BaseEstimator):
         return weights / weights.max()
 
     @staticmethod
-    def _fit_rows(slabs: Slabs, weights: Tensor | None, groups: Any, solver: Solver) -> ProbeGrid:
+    def _fit_rows(inputs: InputGrid, weights: Tensor | None, groups: Any, solver: Solver) -> ProbeGrid:
         """Rows of no weight are left out, and equal weights are as good as none."""
-        rows = torch.arange(slabs.rows, device=HOST) if weights is None else weights.nonzero()[:, 0]
-        numbers = rows if groups is None else number_classes(to_labels(groups, "groups", slabs.rows))[1][rows]
+        rows = torch.arange(inputs.rows, device=HOST) if weights is None else weights.nonzero()[:, 0]
+        numbers = rows if groups is None else number_classes(to_labels(groups, "groups", inputs.rows))[1][rows]
         weights = None if weights is None or (weights[rows] == weights.max()).all() else weights[rows]
-        return slabs.fit(lambda features: solver(features, numbers), rows, weights)
+        return inputs.fit(lambda features: solver(features, numbers), rows, weights)
 
-    def _read_fitted(self, X: Any) -> Slabs:
+    def _read_fitted(self, X: Any) -> InputGrid:
         check_is_fitted(self)
         self._match_columns(X, reset=False)
-        slabs = Slabs(X)
-        if (found := slabs.row_shape) != self._row_shape:
+        inputs = InputGrid(X)
+        if (found := inputs.row_shape) != self._row_shape:
             name = type(self).__name__
             raise InputError(
                 f"X has {found[0]} features, but {name} is expecting {self._row_shape[0]} features as input"
                 if len(found) == len(self._row_shape) == 1
                 else f"each row of X has shape {found}, but the probe was fitted on {self._row_shape}"
             )
-        return slabs
+        return inputs
 
     def _match_columns(self, X: Any, reset: bool) -> None:
         """Note or check the names of a DataFrame's columns."""
@@ -92,17 +92,17 @@ class GridProbe(BaseEstimator):
             except ValueError as error:
                 raise InputError(str(error)) from None
 
-    def _apply(self, method: Callable[[ProbeGrid, Features, str], Tensor], slabs: Slabs) -> Tensor:
+    def _apply(self, method: Callable[[ProbeGrid, Features, str], Tensor], inputs: InputGrid) -> Tensor:
         # A probe fitted on one device may be applied on another, where its back end cannot run.
-        backend = self.backend if slabs.device == self._probes.l2.device else "auto"
-        return slabs.apply(self._probes, method, backend)
+        backend = self.backend if inputs.device == self._probes.l2.device else "auto"
+        return inputs.apply(self._probes, method, backend)
 
     def _publish(self, probes: ProbeGrid, row_shape: tuple[int, ...], X: Any, one_output: bool = False) -> None:
         self._match_columns(X, reset=True)
         self._probes, self._row_shape, self.n_features_in_ = probes, row_shape, row_shape[-1]
         outputs = 0 if one_output else slice(None)
-        self.coef_ = self._per_cell(probes.slopes[:, outputs].clone(), X)
-        self.intercept_ = self._per_cell(probes.intercepts()[:, outputs], X)
+        self.coef_ = self._per_cell(probes.coef[:, outputs].clone(), X)
+        self.intercept_ = self._per_cell(probes.uncentred_intercept()[:, outputs], X)
         self.l2_ = self._per_cell(probes.l2, X)
         self.n_iter_ = self._per_cell(probes.iterations, X)
         self.converged_ = self._per_cell(probes.converged, X)
@@ -151,39 +151,39 @@ class SoftmaxProbe(ClassifierMixin, GridProbe):
 
         Rows that share a value of `groups`, such as a sentence, stay together when `l2` is chosen.
         """
-        settings, slabs = self._settings(self.max_iter), self._read_training(X, y)
-        classes, numbers = number_classes(to_labels(y, "y", slabs.rows))
+        settings, inputs = self._settings(self.max_iter), self._read_training(X, y)
+        classes, numbers = number_classes(to_labels(y, "y", inputs.rows))
         _check_classes(classes, len(numbers))
-        weights = _weigh_classes(self.class_weight, classes, numbers, self._read_weights(sample_weight, slabs))
+        weights = _weigh_classes(self.class_weight, classes, numbers, self._read_weights(sample_weight, inputs))
         if weights is not None and len(numbers[weights > 0].unique()) < 2:
             raise InputError("at most one class has any weight; a classifier needs at least two")
-        numbers = numbers.to(slabs.device)
+        numbers = numbers.to(inputs.device)
 
         def solve(features: Features, groups: Tensor) -> ProbeGrid:
             return fit_softmax(features, numbers[features.rows], len(classes), groups, settings)
 
-        probes = self._fit_rows(slabs, weights, groups, solve)
+        probes = self._fit_rows(inputs, weights, groups, solve)
         self._classes = classes
         self.classes_ = self._labels(torch.arange(len(classes), device=numbers.device), X)
-        self._publish(probes, slabs.row_shape, X)
+        self._publish(probes, inputs.row_shape, X)
         return self
 
     def predict(self, X: Any) -> Any:
         """[rows, *grid]. Labels that are not numbers come back in a NumPy array."""
-        slabs = self._read_fitted(X)
-        return self._labels(self._per_row(self._apply(ProbeGrid.top_classes, slabs)), X)
+        inputs = self._read_fitted(X)
+        return self._labels(self._per_row(self._apply(ProbeGrid.top_classes, inputs)), X)
 
     def predict_proba(self, X: Any) -> Any:
         """[rows, *grid, classes]"""
-        slabs = self._read_fitted(X)
-        return in_kind(self._per_row(self._apply(ProbeGrid.outputs, slabs).softmax(2)), X)
+        inputs = self._read_fitted(X)
+        return in_kind(self._per_row(self._apply(ProbeGrid.outputs, inputs).softmax(2)), X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """Accuracy, [*grid], or a float where there is no grid. A class unseen in training counts as missed."""
-        slabs = self._read_fitted(X)
-        truth = look_up(to_labels(y, "y", slabs.rows), self._classes)
-        weights = self._read_weights(sample_weight, slabs)
-        return self._scores(accuracy(self._apply(ProbeGrid.top_classes, slabs), truth.to(slabs.device), weights), X)
+        inputs = self._read_fitted(X)
+        truth = look_up(to_labels(y, "y", inputs.rows), self._classes)
+        weights = self._read_weights(sample_weight, inputs)
+        return self._scores(accuracy(self._apply(ProbeGrid.top_classes, inputs), truth.to(inputs.device), weights), X)
 
     def _labels(self, numbers: Tensor, X: Any) -> Any:
         if self._classes.dtype.kind not in "bif" and self._classes.dtype != numpy.uint8:
@@ -219,8 +219,8 @@ def _check_classes(classes: numpy.ndarray, rows: int) -> None:
         raise InputError(f"y has only one class, {classes.tolist()[0]!r}; a classifier needs at least two")
     if classes.dtype.kind == "f" and len(classes) > max(rows / 2, 10) and (classes % 1).any():
         raise InputError(f"y looks continuous, with {len(classes)} values in {rows} rows; use RidgeProbe")
-    if len(classes) > _MOST_CLASSES:
-        raise InputError(f"y has {len(classes):,} classes; the limit is {_MOST_CLASSES:,}")
+    if len(classes) > _MAX_CLASSES:
+        raise InputError(f"y has {len(classes):,} classes; the limit is {_MAX_CLASSES:,}")
 
 
 class RidgeProbe(MultiOutputMixin, RegressorMixin, GridProbe):
@@ -245,39 +245,39 @@ class RidgeProbe(MultiOutputMixin, RegressorMixin, GridProbe):
 
         Rows that share a value of `groups`, such as a sentence, stay together when `l2` is chosen.
         """
-        settings, slabs = self._settings(), self._read_training(X, y)
-        targets = _read_targets(y, slabs)
+        settings, inputs = self._settings(), self._read_training(X, y)
+        targets = _read_targets(y, inputs)
 
         def solve(features: Features, groups: Tensor) -> ProbeGrid:
-            return fit_ridge(features, targets.reshape(slabs.rows, -1)[features.rows], groups, settings)
+            return fit_ridge(features, targets.reshape(inputs.rows, -1)[features.rows], groups, settings)
 
-        probes = self._fit_rows(slabs, self._read_weights(sample_weight, slabs), groups, solve)
+        probes = self._fit_rows(inputs, self._read_weights(sample_weight, inputs), groups, solve)
         self._one_target = targets.ndim == 1
-        self._publish(probes, slabs.row_shape, X, self._one_target)
+        self._publish(probes, inputs.row_shape, X, self._one_target)
         return self
 
     def predict(self, X: Any) -> Any:
         """[rows, *grid], or [rows, *grid, k]"""
-        slabs = self._read_fitted(X)
-        outputs = self._apply(ProbeGrid.outputs, slabs).to(self._probes.slopes.dtype)
+        inputs = self._read_fitted(X)
+        outputs = self._apply(ProbeGrid.outputs, inputs).to(self._probes.coef.dtype)
         return in_kind(self._per_row(outputs[..., 0] if self._one_target else outputs), X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """R², averaged over the targets: [*grid], or a float where there is no grid."""
-        slabs = self._read_fitted(X)
-        targets, fitted = _read_targets(y, slabs).reshape(slabs.rows, -1), self._probes.offsets.shape[1]
+        inputs = self._read_fitted(X)
+        targets, fitted = _read_targets(y, inputs).reshape(inputs.rows, -1), self._probes.intercept.shape[1]
         if targets.shape[1] != fitted:
             raise InputError(f"y has {targets.shape[1]} targets, but the probe was fitted on {fitted}")
-        weights = self._read_weights(sample_weight, slabs)
-        return self._scores(r2(self._apply(ProbeGrid.outputs, slabs), targets, weights), X)
+        weights = self._read_weights(sample_weight, inputs)
+        return self._scores(r2(self._apply(ProbeGrid.outputs, inputs), targets, weights), X)
 
 
-def _read_targets(y: Any, slabs: Slabs) -> Tensor:
-    targets = to_tensor(y, "y").to(slabs.device).double()
+def _read_targets(y: Any, inputs: InputGrid) -> Tensor:
+    targets = to_tensor(y, "y").to(inputs.device).double()
     if targets.ndim not in (1, 2) or 0 in targets.shape[1:]:
         raise InputError(f"y should be a 1d array or [rows, targets], but has shape {tuple(targets.shape)}")
-    if len(targets) != slabs.rows:
-        raise InputError(f"X has {slabs.rows} rows, but y has {len(targets)}")
+    if len(targets) != inputs.rows:
+        raise InputError(f"X has {inputs.rows} rows, but y has {len(targets)}")
     if len(bad := (~targets.isfinite()).nonzero()):
         raise InputError(f"y contains NaN or an infinite value, first in row {int(bad[0, 0])}")
     return targets

@@ -17,7 +17,7 @@ from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST, Operations, centred_pieces, free_bytes, full_precision, piece_size
 
 _CENTRE_ROWS = 15
-_SMALLEST_BUDGET = 2**25
+_MIN_BUDGET = 2**25
 _CPU_BUDGET = 2**28
 GPU_SCRATCH = 3  # the most that a solver takes on a GPU, as a multiple of the activations that it is given
 
@@ -85,9 +85,9 @@ class Features:
     def group_size(self, bytes_per_cell: int) -> int:
         """How many cells to fit together, given the working memory that each needs."""
         if self.values.is_cuda:  # each group costs as many launches as the whole grid would
-            budget = min(GPU_SCRATCH * max(self.values.nbytes, _SMALLEST_BUDGET), free_bytes(self.values.device) // 2)
+            budget = min(GPU_SCRATCH * max(self.values.nbytes, _MIN_BUDGET), free_bytes(self.values.device) // 2)
         else:
-            budget = min(max(self.values.nbytes, _SMALLEST_BUDGET), _CPU_BUDGET)
+            budget = min(max(self.values.nbytes, _MIN_BUDGET), _CPU_BUDGET)
         groups = -(-self.cells // max(budget // bytes_per_cell, 1))
         return -(-self.cells // groups)
 
@@ -172,23 +172,22 @@ class CellRecord(PerCell):
 
 @dataclass(frozen=True)
 class ProbeGrid(CellRecord):
-    """outputs = slopes · (x - centre) + offsets. Centring first keeps large means from eating the precision."""
+    """outputs = coef · (x - centre) + intercept. Centring first keeps large means from eating the precision."""
 
     centre: Tensor  # [cells, width]
-    slopes: Tensor  # [cells, outputs, width]
-    offsets: Tensor  # [cells, outputs]
+    coef: Tensor  # [cells, outputs, width]
+    intercept: Tensor  # [cells, outputs]
     l2: Tensor  # [cells], as are the rest
     iterations: Tensor
     converged: Tensor
     validation: Tensor  # accuracy or R² on held-out training rows, of a fit to the others; NaN if none were held out
 
-    def intercepts(self) -> Tensor:
-        """The offsets for uncentred features."""
-        return (self.offsets - (self.slopes.double() @ self.centre.double()[..., None])[..., 0]).to(self.slopes)
+    def uncentred_intercept(self) -> Tensor:
+        return (self.intercept - (self.coef.double() @ self.centre.double()[..., None])[..., 0]).to(self.coef)
 
     def outputs(self, features: Features, backend: str = "auto") -> Tensor:
         """[rows, cells, outputs]"""
-        result = self.offsets.new_empty(len(features.rows), *self.offsets.shape)
+        result = self.intercept.new_empty(len(features.rows), *self.intercept.shape)
         for rows, cells, piece in self._pieces(features, backend):
             result[rows, cells] = piece.permute(2, 0, 1)
         return result
@@ -202,7 +201,7 @@ class ProbeGrid(CellRecord):
 
     def probabilities(self, features: Features, labels: Tensor, backend: str) -> Tensor:
         """[rows, cells]: of each row's own label."""
-        result = self.offsets.new_empty(features.cells, len(features.rows))
+        result = self.intercept.new_empty(features.cells, len(features.rows))
         for rows, cells, piece in self._pieces(features, backend):
             result[cells, rows] = piece.softmax(1).gather(1, labels[rows].expand(len(piece), 1, -1))[:, 0]
         return result.T
@@ -210,11 +209,11 @@ class ProbeGrid(CellRecord):
     def _pieces(self, features: Features, backend: str) -> Iterator[tuple[slice, slice, Tensor]]:
         """(which rows, which cells, their outputs as [cells, outputs, rows])"""
         dtype = torch.promote_types(features.dtype, self.centre.dtype)
-        size, outputs = piece_size(self.centre.device), self.slopes.shape[1]
+        size, outputs = piece_size(self.centre.device), self.coef.shape[1]
         is_small = len(features.rows) * self.centre.numel() < size  # not worth loading compiled code for
         project = operations_for("torch" if is_small else backend, self.centre.device).project
         step = max(size // (min(_ROWS_PER_PRODUCT, len(features.rows) or 1) * max(features.width, outputs)), 1)
-        total = self.offsets.new_zeros(())
+        total = self.intercept.new_zeros(())
         for first in range(0, features.cells, step):
             cells = slice(first, first + step)
             group, centre = features.select(cells), self.centre[cells].to(dtype)
@@ -222,9 +221,9 @@ class ProbeGrid(CellRecord):
             for start in range(0, len(group.rows), at_once):
                 rows = slice(start, start + at_once)
                 with full_precision(centre.device):
-                    piece = project(group.values, group.rows[rows], centre, self.slopes[cells])
+                    piece = project(group.values, group.rows[rows], centre, self.coef[cells])
                 total += piece[:, 0].sum()
-                yield rows, cells, piece + self.offsets[cells, :, None]
+                yield rows, cells, piece + self.intercept[cells, :, None]
         features.require_finite(total)
 
 
@@ -295,9 +294,9 @@ class _Ranking:
         self._scale = (1 / ranks.norm(dim=-1, keepdim=True)).nan_to_num(posinf=0.0)
         self.unit_ranks = torch.empty_like(ranks).scatter_(-1, self._order, ranks * self._scale)
 
-    def lifting(self, slopes: Tensor) -> Tensor:
-        """What each row's weight does to Σ slopes · unit_ranks, through the ranks of the rows. The slopes sum to 0."""
-        order, first, past = (part.expand_as(slopes) for part in (self._order, self._first, self._past))
-        below = pad(slopes.gather(-1, order).cumsum(-1), (1, 0))
+    def lifting(self, factors: Tensor) -> Tensor:
+        """What each row's weight does to Σ factors · unit_ranks, through the rows' ranks. The factors sum to 0."""
+        order, first, past = (part.expand_as(factors) for part in (self._order, self._first, self._past))
+        below = pad(factors.gather(-1, order).cumsum(-1), (1, 0))
         lifted = (below.gather(-1, first) + below.gather(-1, past)) * (-self._scale / 2)
         return torch.empty_like(lifted).scatter_(-1, order, lifted)

@@ -32,20 +32,20 @@ _REFRESH_EVERY = 16
 # Curvature changes fastest just after a cold start.
 _COLD_REFRESHES, _WARM_REFRESHES = (1, 2, 4, 8), (2, 8)
 # A longer run ends on gradients so small that the rounding of a quick evaluation would drown them.
-_LONGEST_QUICK_RUN = 112
+_MAX_QUICK_ITERATIONS = 112
 _ITERATIONS_BETWEEN_GPU_LOOKS = 8
 # Under graphs a finished cell costs next to nothing, so the looks are fewer, and a long run replays whole cycles.
-_FIRST_LOOK, _FIRST_CYCLE, _LONGEST_UNWATCHED = 2 * _REFRESH_EVERY, 4 * _REFRESH_EVERY, 16 * _REFRESH_EVERY
+_FIRST_LOOK, _FIRST_CYCLE, _MAX_ITERATIONS_BETWEEN_LOOKS = 2 * _REFRESH_EVERY, 4 * _REFRESH_EVERY, 16 * _REFRESH_EVERY
 
 # The share of the overall spread added to each class's, against directions that its few rows miss.
 _SHRINKAGE = 0.02
 _DAMPING = 0.1
-_LEAST_CURVATURE = 1e-7
-_LEAST_SPREAD = 1e-6
+_MIN_CURVATURE = 1e-7
+_MIN_SPREAD = 1e-6
 
 # In a wider cell, finding every eigenvector costs more than the iterations that the weaker ones save.
-_MOST_EIGENVECTORS = 256
-_LEAST_VARIANCE = 1e-8
+_MAX_EIGENVECTORS = 256
+_MIN_VARIANCE = 1e-8
 
 
 def minimize(problem: SoftmaxProblem, l2: Tensor, start: Solution, tolerance: float, max_iter: int) -> Solution:
@@ -99,7 +99,7 @@ def _run_dropping_finished_cells(problem: SoftmaxProblem, whole: LbfgsState, sch
     between_looks = 1 if places.is_cpu else _ITERATIONS_BETWEEN_GPU_LOOKS
     for iteration in range(schedule.max_iter + 1):
         schedule.iterate(problem, state, schedule.refreshes(iteration))
-        if iteration == _LONGEST_QUICK_RUN:
+        if iteration == _MAX_QUICK_ITERATIONS:
             problem = problem.sharpened()
         if (iteration + 1) % between_looks and iteration < schedule.max_iter:
             continue
@@ -126,7 +126,7 @@ def _run_as_graphs(problem: SoftmaxProblem, state: LbfgsState, schedule: _Schedu
             done += count
         if state.cells.amax() < 0:
             return
-        look = done + min(done, _LONGEST_UNWATCHED)
+        look = done + min(done, _MAX_ITERATIONS_BETWEEN_LOOKS)
 
 
 @dataclass(frozen=True)
@@ -243,7 +243,7 @@ class RowSample:
         floor = torch.add(
             state.l2[:, None, None], state.gradient.norm(dim=2, keepdim=True), alpha=_DAMPING * width**0.5
         )
-        total = sums[..., -1:] + _LEAST_CURVATURE
+        total = sums[..., -1:] + _MIN_CURVATURE
         centres, squares = (sums[..., :-1] / total).split(width, dim=2)
         spread = squares.addcmul_(centres, centres, value=-1).clamp_min_(0).add_(_SHRINKAGE).mul_(deviation.square())
         torch.cat([torch.addcmul(floor, total, spread), total], dim=2, out=state.diagonal).reciprocal_()
@@ -279,7 +279,7 @@ def sample_rows(ops: Operations, data: LabelledRows, basis: Basis | None = None)
     rows = basis.coordinates(rows)
     squares = torch.square(rows, out=deviations)
     spread = weights[:, None] @ squares - shares.mT @ basis.coordinates(means).square()
-    deviation = spread.clamp_min(_LEAST_SPREAD).sqrt()
+    deviation = spread.clamp_min(_MIN_SPREAD).sqrt()
     sample = Design.empty(cells, size, width, design.values.dtype if design.units is not None else rows.dtype, device)
     every_row, scale = torch.arange(size, device=device), deviation[:, 0].reciprocal()
     ops.standardise(rows.transpose(0, 1), every_row, torch.zeros_like(scale), scale, sample)
@@ -318,15 +318,15 @@ Basis = Eigenvectors | Reflections
 def basis_for(deviations: Tensor) -> Basis:
     """The Gram matrix of `deviations`, [cells, n, width], is the covariance to take apart."""
     _, rows, width = deviations.shape
-    if width <= _MOST_EIGENVECTORS:
+    if width <= _MAX_EIGENVECTORS:
         return Eigenvectors(_eigenvectors(deviations))
-    return _completed(_leading_eigenvectors(deviations, min(max(width // 8, 64), _MOST_EIGENVECTORS, rows)))
+    return _completed(_leading_eigenvectors(deviations, min(max(width // 8, 64), _MAX_EIGENVECTORS, rows)))
 
 
 def _eigenvectors(deviations: Tensor) -> Tensor:
     covariance = batched_product(deviations.mT.contiguous(), deviations)
     # This moves no eigenvector. Without it, rows that hardly differ leave numbers so small that LAPACK fails.
-    covariance.diagonal(dim1=1, dim2=2).add_(_LEAST_VARIANCE)
+    covariance.diagonal(dim1=1, dim2=2).add_(_MIN_VARIANCE)
     with one_thread():
         return torch.linalg.eigh(covariance).eigenvectors
 

@@ -36,13 +36,13 @@ from lingprobe_kernels import (
 _PATH = tuple(10 ** (step / 2) for step in range(-10, 5))
 
 # For wider cells, a second pass over the features costs less than factorising in fp64.
-_WIDEST_UNREFINED = 256
+_MAX_UNREFINED_WIDTH = 256
 # What rounding does to an entry of a correlation matrix, and what the weights may lose by it.
 _NOISE_OVER_EPSILON = 1.7
 _WEIGHT_ERROR = 1e-3
 
 # The correction is as inexact as the solution was, so what remains is about the square of this.
-_LARGEST_CORRECTION = 0.03
+_MAX_CORRECTION = 0.03
 
 
 def fit_ridge(
@@ -72,7 +72,7 @@ def fit_ridge(
     size = features.group_size(_bytes_per_cell(features, targets.shape[1]))
     with full_precision(device):
         grid = ProbeGrid.join(list(in_parts_that_fit(features.cells, size, fit_group)))
-    if not grid.slopes.isfinite().all():
+    if not grid.coef.isfinite().all():
         raise InputError(f"l2={settings.l2} is too small for features this close to collinear; raise it")
     return grid
 
@@ -98,9 +98,9 @@ def _fit(
         validation = (
             -excess / weighted_variance(targets[row_sets[1]].double(), features.take(row_sets[1]).weights).sum()
         )
-    slopes, offsets, accurate = system.solve(l2)
-    slopes, offsets = (slopes * unit).to(dtype), offsets * unit + target_centre
-    return ProbeGrid(centre, slopes, offsets, l2, torch.ones_like(l2, dtype=torch.long), accurate, validation)
+    coef, intercept, accurate = system.solve(l2)
+    coef, intercept = (coef * unit).to(dtype), intercept * unit + target_centre
+    return ProbeGrid(centre, coef, intercept, l2, torch.ones_like(l2, dtype=torch.long), accurate, validation)
 
 
 def _bytes_per_cell(features: Features, targets: int) -> int:
@@ -170,9 +170,9 @@ class PrimalSystem:
         return (scatter + bias.square()).unflatten(1, (steps, -1)).sum(2).nan_to_num(torch.inf)
 
     def solve(self, l2: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The slopes, the offsets, and for each cell whether they are accurate."""
+        """The coefficients, the intercepts, and for each cell whether they are accurate."""
         scale, dtype = self._scale, self._centre.dtype
-        if scale.shape[1] > _WIDEST_UNREFINED:
+        if scale.shape[1] > _MAX_UNREFINED_WIDTH:
             gram, cross = self._total.covariances(scale, dtype)
             weights, accurate = refined_solution(gram, l2, cross, self._residual)
         else:
@@ -187,15 +187,15 @@ class PrimalSystem:
         return *self._probe(weights), accurate
 
     def _probe(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        slopes, (x_mean, y_mean) = (weights * self._scale[..., None]).mT, self._total.means()
-        return slopes, y_mean - (slopes @ x_mean)[..., 0]
+        coef, (x_mean, y_mean) = (weights * self._scale[..., None]).mT, self._total.means()
+        return coef, y_mean - (coef @ x_mean)[..., 0]
 
     def _residual(self, weights: Tensor) -> Tensor:
         """The covariance of the standardised features with the errors that these weights leave."""
-        slopes, offsets = (part.to(self._centre.dtype) for part in self._probe(weights))
+        coef, intercept = (part.to(self._centre.dtype) for part in self._probe(weights))
         sums, total = torch.zeros_like(weights.mT), torch.zeros_like(weights.mT[..., :1])
         for rows, piece in self._features.centred(self._centre):
-            errors = (self._targets[rows].T - offsets[..., None]).baddbmm_(slopes, piece.permute(1, 2, 0), alpha=-1)
+            errors = (self._targets[rows].T - intercept[..., None]).baddbmm_(coef, piece.permute(1, 2, 0), alpha=-1)
             if self._features.weights is not None:
                 errors *= self._features.weights[rows]
             sums += errors @ piece.transpose(0, 1)
@@ -265,4 +265,4 @@ def refined_solution(
     factor = factorised(matrix, l2)
     rough = solved(factor, sides)
     correction = solved(factor, residual(rough) - l2[:, None, None] * rough)
-    return rough + correction, (correction.norm(dim=1) <= _LARGEST_CORRECTION * rough.norm(dim=1)).all(1)
+    return rough + correction, (correction.norm(dim=1) <= _MAX_CORRECTION * rough.norm(dim=1)).all(1)

@@ -17,8 +17,8 @@ from lingprobe_kernels import HOST, Design, Operations, full_precision, in_parts
 
 TOLERANCE = 1e-4
 # Under a weaker penalty the weights can grow until 16-bit features stall the optimiser.
-_LEAST_L2_FOR_16_BITS = 1e-5
-_MOST_ROUNDING_GAP = TOLERANCE / 5
+_MIN_L2_FOR_16_BITS = 1e-5
+_MAX_ROUNDING_GAP = TOLERANCE / 5
 
 _PATH = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 _FIRST = _PATH.index(1e-2)
@@ -51,10 +51,10 @@ def fit_softmax(
         features, labels = features.take(order), labels[order]
     job = _Job(ops, labels, classes, second_half, settings.max_iter)
     exact = torch.promote_types(ops.feature_dtype, torch.float32)
-    too_weak = penalties is not None and penalties.min() < _LEAST_L2_FOR_16_BITS
+    too_weak = penalties is not None and penalties.min() < _MIN_L2_FOR_16_BITS
     with full_precision(device):
         grid, rounding_gaps = job.fit(features, penalties, exact if too_weak else ops.feature_dtype)
-        if len(doubtful := (rounding_gaps > _MOST_ROUNDING_GAP).nonzero()[:, 0]):
+        if len(doubtful := (rounding_gaps > _MAX_ROUNDING_GAP).nonzero()[:, 0]):
             again = replace(job, second_half=second_half[:0])
             for cells in _runs(doubtful.tolist()):
                 refitted = again.fit(features.select(cells), grid.l2[cells], exact)[0]
@@ -108,8 +108,8 @@ class _Job:
             start, validation = Solution.starting_at(problem.prior()), torch.full_like(l2, torch.nan)
         found = minimize(problem.widened(data), l2, start, TOLERANCE, max_iter)
         weights = problem.weights(found.point).to(centre.dtype)
-        slopes, offsets = weights[..., :-1] * scale[:, None], weights[..., -1]
-        return ProbeGrid(centre, slopes, offsets, l2, found.iterations, found.converged, validation), found.value
+        coef, intercept = weights[..., :-1] * scale[:, None], weights[..., -1]
+        return ProbeGrid(centre, coef, intercept, l2, found.iterations, found.converged, validation), found.value
 
 
 def _runs(numbers: list[int]) -> Iterator[slice]:
@@ -140,37 +140,35 @@ def choose_penalty(
     half_scores, half_accuracies = path.new_full((2, *scores.shape, 2), -torch.inf)
     best = Solution.starting_at(problem.prior())
 
-    def visit(walkers: Tensor, place: int) -> Tensor:
+    def fit_at(active: Tensor, place: int) -> Tensor:
         """Fit these cells at one place on the path; return how much each beat its best score by."""
-        trial, start = (
-            (problem, best) if len(walkers) == len(cells) else (problem.select(walkers), best.select(walkers))
-        )
-        solution = minimize(trial, path[place].expand(len(walkers)), start, _LOOSE_TOLERANCE, max_iter)
+        trial, start = (problem, best) if len(active) == len(cells) else (problem.select(active), best.select(active))
+        solution = minimize(trial, path[place].expand(len(active)), start, _LOOSE_TOLERANCE, max_iter)
         margins = trial.on(held_out).margins(solution.point).double()  # so that no rounding can tip a choice
         own_scores = _row_scores(margins) @ shares
-        half_scores[walkers, place + 1], half_accuracies[walkers, place + 1] = (
+        half_scores[active, place + 1], half_accuracies[active, place + 1] = (
             own_scores,
             (margins > 0).double() @ shares,
         )
         score = own_scores.sum(1)
-        gain = score - scores[walkers].amax(1)
-        scores[walkers, place + 1] = score
+        gain = score - scores[active].amax(1)
+        scores[active, place + 1] = score
         better, best.is_warm = gain > 0, True
-        best.point[walkers] = torch.where(better[:, None, None], solution.point, start.point)
-        best.iterations.index_add_(0, walkers, solution.iterations * better)
+        best.point[active] = torch.where(better[:, None, None], solution.point, start.point)
+        best.iterations.index_add_(0, active, solution.iterations * better)
         return gain
 
-    def walk(walkers: Tensor, places: range, least_gain: float) -> None:
+    def search(active: Tensor, places: range, least_gain: float) -> None:
         for place in places:
-            if len(walkers):
-                going_on = visit(walkers, place) > least_gain
-                walkers = walkers[going_on] if place != places[-1] else walkers[:0]
+            if len(active):
+                going_on = fit_at(active, place) > least_gain
+                active = active[going_on] if place != places[-1] else active[:0]
 
-    visit(cells, _FIRST)
-    walk(cells, range(_FIRST - 1, -1, -1), _GAIN_WORTH_A_STEP)
+    fit_at(cells, _FIRST)
+    search(cells, range(_FIRST - 1, -1, -1), _GAIN_WORTH_A_STEP)
     # Stronger penalties are cheap to try, and may lie beyond a plateau: go on until a loss stands out from the noise.
     noise = 0.25 / len(held_out.labels) ** 0.5
-    walk(cells[scores[:, _FIRST + 1] > scores.amax(1) - noise], range(_FIRST + 1, len(path)), -noise)
+    search(cells[scores[:, _FIRST + 1] > scores.amax(1) - noise], range(_FIRST + 1, len(path)), -noise)
     return _peak(scores, path), best, half_accuracies.gather(1, half_scores.argmax(1, keepdim=True).flip(2)).sum((1, 2))
 
 
@@ -184,7 +182,7 @@ def validate_penalty(
 
 
 def _peak(scores: Tensor, path: Tensor) -> Tensor:
-    """The top of a parabola through the best score and its neighbours, where both were visited."""
+    """The top of a parabola through the best score and its neighbours, where both were fitted."""
     column = scores.argmax(1, keepdim=True)
     below, top, above = (scores.gather(1, column + shift)[:, 0] for shift in (-1, 0, 1))
     decades = ((above - below) / (2 * (2 * top - above - below))).nan_to_num(0.0, 0.0, 0.0)

@@ -17,18 +17,18 @@ from lingprobe.linear.grid import VALIDATION_SHARE, CellRecord, Features, Solver
 from lingprobe_kernels import HOST, allocate, batched_product, full_precision, in_parts_that_fit
 
 RANK = 128
-_MOST_HELD_SENTENCES = 500
+_MAX_HELD_SENTENCES = 500
 _STACK_SENTENCES = 16
 _STACKS_PER_STEP = 4
 # The length of a step, and of the random start, for the whole matrix.
 _FIRST_RATE, _START = 0.1, 0.3
 _MOMENTUM, _MEMORY, _WEIGHT_DECAY = 0.9, 0.99, 0.02
-_LEAST_GAIN = 0.005
+_MIN_GAIN = 0.005
 _RATE_CUT, _CUTS = 0.3, 2
 
 _SAMPLE_ROWS = 8192
 # Added to the correlations' eigenvalues, so that weak directions learn slowly. A wide cell has more to overfit with.
-_SHRINKAGE_PER_FEATURE, _MOST_SHRINKAGE = 1 / 256, 3.0
+_SHRINKAGE_PER_FEATURE, _MAX_SHRINKAGE = 1 / 256, 3.0
 
 
 def fit_maps(
@@ -123,7 +123,7 @@ def hold_out_trees(texts: Sequence[Tensor], seed: int) -> list[list[Tensor]]:
     `texts` gives each member's sentences a number that copies share. A large corpus can spare a smaller share.
     """
     distinct, numbers = torch.cat(list(texts)).unique(return_inverse=True)
-    held = min(max(min(round(VALIDATION_SHARE * len(distinct)), _MOST_HELD_SENTENCES), 2), len(distinct) - 1)
+    held = min(max(min(round(VALIDATION_SHARE * len(distinct)), _MAX_HELD_SENTENCES), 2), len(distinct) - 1)
     places = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(seed), device=HOST)[numbers]
     shuffled = [own.sort(stable=True) for own in places.split([len(own) for own in texts])]
     bounds = (held, len(distinct)), (held // 2, held), (0, held // 2)
@@ -164,7 +164,7 @@ def _descend(objective: Objective, kept: list[Stack], held: list[Stack], setting
             average.lerp_(weights, 2 / (count + 1))
         loss = _mean_loss(objective, average, held)
         best = torch.where((active & (loss < least))[:, None, None], average, best)
-        cuts += active & ~(loss < least * (1 - _LEAST_GAIN))
+        cuts += active & ~(loss < least * (1 - _MIN_GAIN))
         least = torch.fmin(least, loss)
     return Maps(best, cuts >= _CUTS)
 
@@ -208,7 +208,7 @@ def whiten(features: Features, design: Tensor) -> Tensor:
     scale = sample.inverse_deviation(covariance.diagonal(dim1=1, dim2=2))[..., None]
     mean = (centre[..., None] + shift) * scale
     spread, axes = torch.linalg.eigh(covariance * scale * scale.mT + mean @ mean.mT)
-    shrinkage = min(features.width * _SHRINKAGE_PER_FEATURE, _MOST_SHRINKAGE)
+    shrinkage = min(features.width * _SHRINKAGE_PER_FEATURE, _MAX_SHRINKAGE)
     exact = (axes * (spread[:, None].clamp_min(0) + shrinkage).rsqrt()) @ axes.mT
     # The centre goes round the product, which may have too few bits for it.
     rounded, offset = exact.to(design.dtype), (centre[:, None] * scale.mT @ exact).to(design.dtype)

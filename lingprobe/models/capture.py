@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lingprobe.models.spec import Anatomy, Batching
+from lingprobe.models.spec import Batching, ModelSpec
 from lingprobe.models.tokenization import EncodedText, Window, require_known_tokens
 from lingprobe.models.working_copy import replacing_forward
 from lingprobe.utils.devices import upload
@@ -37,7 +37,7 @@ Result = TypeVar("Result")
 
 _IGNORED = -100  # cross_entropy's own mark for a position with no target
 # A CPU is fastest while a batch's activations stay in cache. On a GPU, a larger batch would only add padding.
-CPU_BATCH_TOKENS, _MOST_GPU_TOKENS, _MOST_GPU_BYTES = 1024, 2**16, 6 * 2**30
+CPU_BATCH_TOKENS, _MAX_GPU_TOKENS, _MAX_GPU_BYTES = 1024, 2**16, 6 * 2**30
 # What a block holds for a token at its fullest, in a gated MLP, as a multiple of the layer's width.
 _WIDTHS_PER_TOKEN = 32
 _BYTES_PER_ATTENTION_SCORE = 12
@@ -46,14 +46,14 @@ _without_cudnn = shared_by_threads(
     partial(sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 )
 
-_FEWEST_PIECES = 16
+_MIN_PIECES = 16
 
 _ROW_STEP = 32
 
 
 def capture(
     model: Any,
-    anatomy: Anatomy,
+    spec: ModelSpec,
     text: EncodedText,
     layers: Sequence[int],
     with_heads: bool = True,
@@ -63,36 +63,36 @@ def capture(
 
     The result lies where probes are fitted: on the model's GPU if that has the room, and else on the host.
     """
-    rows, sites = len(text.sources), sites_of(anatomy, layers, with_heads)
-    shapes = (rows, len(layers), anatomy.width), (rows, len(sites) - len(layers), anatomy.heads, anatomy.head_width)
+    rows, sites = len(text.sources), sites_of(spec, layers, with_heads)
+    shapes = (rows, len(layers), spec.width), (rows, len(sites) - len(layers), spec.heads, spec.head_width)
     layer_store, head_store = allocate_stores(model.dtype, fitting_device(model.device), *shapes)
     stores = dict(zip(sites, [*layer_store.unbind(1), *head_store.flatten(2).unbind(1)], strict=True))
-    capture_into(model, anatomy, text.windows, stores, batch_tokens)
+    capture_into(model, spec, text.windows, stores, batch_tokens)
     head_layers = [layer for layer in layers if with_heads and layer > 0]
-    if head_layers and anatomy.heads_are_slices:
-        head_store = layer_store[:, -len(head_layers) :].unflatten(2, (anatomy.heads, -1))
+    if head_layers and spec.heads_are_slices:
+        head_store = layer_store[:, -len(head_layers) :].unflatten(2, (spec.heads, -1))
     return Activations(layer_store, head_store)
 
 
 @torch.no_grad()
 def capture_into(
-    model: Any, anatomy: Anatomy, windows: list[Window], stores: Mapping[Site, Tensor], batch_tokens: int | None = None
+    model: Any, spec: ModelSpec, windows: list[Window], stores: Mapping[Site, Tensor], batch_tokens: int | None = None
 ) -> None:
     """Fill each site's store, [rows, width]."""
-    require_known_tokens((max(window.token_ids) for window in windows), anatomy.vocabulary)
+    require_known_tokens((max(window.token_ids) for window in windows), spec.vocabulary)
     pooling = Pooling(windows)
 
     def read_batch(batch: Batch) -> None:
         texts = [window.token_ids for window in batch.windows]
-        with pooling.reading(batch), distinct_tokens_only(anatomy.tokenwise, texts):
-            read(model, anatomy, batch, max(stores).layer)
+        with pooling.reading(batch), distinct_tokens_only(spec.tokenwise, texts):
+            read(model, spec, batch, max(stores).layer)
 
     with ExitStack() as hooks:
         for site, store in stores.items():
             watch = watch_heads if site.of_heads else watch_layer
-            hooks.enter_context(watch(anatomy, site.layer, pooling.into(store)))
-        tokens = batch_tokens or tokens_per_batch(model.device, bytes_per_token(model, anatomy, windows))
-        list(map_batches(read_batch, windows, model.device, tokens, anatomy.batching))
+            hooks.enter_context(watch(spec, site.layer, pooling.into(store)))
+        tokens = batch_tokens or tokens_per_batch(model.device, bytes_per_token(model, spec, windows))
+        list(map_batches(read_batch, windows, model.device, tokens, spec.batching))
 
 
 class Site(NamedTuple):
@@ -107,13 +107,13 @@ class Site(NamedTuple):
     def __repr__(self) -> str:  # hashed into the names of a cache's files, so it never changes
         return f"Site(layer={self.layer!r}, of_heads={self.of_heads!r})"
 
-    def width(self, anatomy: Anatomy) -> int:
-        return anatomy.heads * anatomy.head_width if self.of_heads else anatomy.width
+    def width(self, spec: ModelSpec) -> int:
+        return spec.heads * spec.head_width if self.of_heads else spec.width
 
 
-def sites_of(anatomy: Anatomy, layers: Sequence[int], with_heads: bool) -> list[Site]:
+def sites_of(spec: ModelSpec, layers: Sequence[int], with_heads: bool) -> list[Site]:
     """The layers come first. Heads that are slices of their layer need no site of their own."""
-    projected = with_heads and not anatomy.heads_are_slices
+    projected = with_heads and not spec.heads_are_slices
     return [Site(layer) for layer in layers] + [Site(layer, True) for layer in layers if projected and layer > 0]
 
 
@@ -127,34 +127,34 @@ class _Captured(Exception):
     """Ends a forward pass at the deepest layer wanted."""
 
 
-def read(model: Any, anatomy: Anatomy, batch: Batch, deepest: int) -> None:
+def read(model: Any, spec: ModelSpec, batch: Batch, deepest: int) -> None:
     """Run the model as far as a layer, for the sake of whatever watches it."""
 
     def stop(states: Tensor) -> None:
         raise _Captured
 
-    no_cache = {"use_cache": False} if anatomy.causal else {}
+    no_cache = {"use_cache": False} if spec.causal else {}
     # No token of a causal model sees the padding after it, and without a mask a GPU can use flash attention.
-    mask = torch.ones_like(batch.mask) if anatomy.causal and batch.mask.is_cuda else batch.mask
-    with watch_layer(anatomy, deepest, stop), suppress(_Captured):
+    mask = torch.ones_like(batch.mask) if spec.causal and batch.mask.is_cuda else batch.mask
+    with watch_layer(spec, deepest, stop), suppress(_Captured):
         model(input_ids=batch.token_ids, attention_mask=mask, **no_cache)
 
 
-def watch_layer(anatomy: Anatomy, layer: int, watcher: Watcher) -> Any:
+def watch_layer(spec: ModelSpec, layer: int, watcher: Watcher) -> Any:
     """A hook, as a context manager."""
     if layer == 0:
-        entry = anatomy.blocks[0] if anatomy.entry is None else anatomy.entry
+        entry = spec.blocks[0] if spec.entry is None else spec.entry
         return entry.register_forward_pre_hook(
             lambda _, args, kwargs: watcher(args[0] if args else kwargs["hidden_states"]), with_kwargs=True
         )
-    return anatomy.blocks[layer - 1].register_forward_hook(
+    return spec.blocks[layer - 1].register_forward_hook(
         lambda _, args, output: watcher(output if isinstance(output, Tensor) else output[0])
     )
 
 
-def watch_heads(anatomy: Anatomy, layer: int, watcher: Watcher) -> Any:
+def watch_heads(spec: ModelSpec, layer: int, watcher: Watcher) -> Any:
     """The same for a layer's heads, side by side."""
-    return anatomy.projections[layer - 1].register_forward_pre_hook(lambda _, args: watcher(args[0]))
+    return spec.projections[layer - 1].register_forward_pre_hook(lambda _, args: watcher(args[0]))
 
 
 def allocate_stores(dtype: torch.dtype, device: torch.device, *shapes: tuple[int, ...]) -> list[Tensor]:
@@ -266,19 +266,19 @@ class Batch:
         return torch.nn.functional.pad(following, (0, 1), value=_IGNORED)
 
 
-def bytes_per_token(model: Any, anatomy: Anatomy, windows: Sequence[Window]) -> int:
+def bytes_per_token(model: Any, spec: ModelSpec, windows: Sequence[Window]) -> int:
     """Roughly what a forward pass needs. Only fused attention never holds a token's scores."""
     is_fused = getattr(getattr(model, "config", None), "_attn_implementation", "sdpa") != "eager"
-    scores = 0 if is_fused else anatomy.heads * max((len(window.token_ids) for window in windows), default=0)
-    return _WIDTHS_PER_TOKEN * anatomy.width * model.dtype.itemsize + _BYTES_PER_ATTENTION_SCORE * scores
+    scores = 0 if is_fused else spec.heads * max((len(window.token_ids) for window in windows), default=0)
+    return _WIDTHS_PER_TOKEN * spec.width * model.dtype.itemsize + _BYTES_PER_ATTENTION_SCORE * scores
 
 
 def tokens_per_batch(device: torch.device, token_bytes: int, room: int | None = None) -> int:
     """On a GPU, as many as `room` and half of the free memory hold. On a CPU, memory must not change any rounding."""
     if device == HOST:
         return CPU_BATCH_TOKENS
-    spare = min(free_bytes(device) // 2, _MOST_GPU_BYTES, _MOST_GPU_BYTES if room is None else room)
-    return min(max(spare // token_bytes, 1), _MOST_GPU_TOKENS)
+    spare = min(free_bytes(device) // 2, _MAX_GPU_BYTES, _MAX_GPU_BYTES if room is None else room)
+    return min(max(spare // token_bytes, 1), _MAX_GPU_TOKENS)
 
 
 def map_batches(
@@ -320,7 +320,7 @@ def logit_bytes(vocabulary: int, dtype: torch.dtype) -> int:
 def summed_cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
     # In pieces, so that the log-probabilities are never a second array of the logits' size.
     dtype, truth = torch.promote_types(logits.dtype, torch.float32), batch.next_tokens().to(logits.device)
-    step = max(min(piece_size(logits.device) // logits.shape[2], truth.numel() // _FEWEST_PIECES), 1)
+    step = max(min(piece_size(logits.device) // logits.shape[2], truth.numel() // _MIN_PIECES), 1)
     pieces = zip(logits.flatten(0, 1).split(step), truth.flatten().split(step), strict=True)
     losses = torch.cat([functional.cross_entropy(own.to(dtype), tokens, reduction="none") for own, tokens in pieces])
     return losses.view_as(truth).sum(1, dtype=widest_float(losses.device))

@@ -31,16 +31,16 @@ from lingprobe.utils.errors import InputError
 from lingprobe_kernels import full_precision
 
 _STRETCHES = 32
-_BESIDE_THE_POINT = ("_name_or_path", "transformers_version", "architectures", "dtype")
+_IGNORED_CONFIG_KEYS = ("_name_or_path", "transformers_version", "architectures", "dtype")
 _digests: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
 
 # These are part of the stored formats.
-_TOKENS, _MOST_VOCABULARY, _WHOLE, _CENTRED = 16, 4096, 16, 32
+_TOKENS, _MAX_VOCABULARY, _WHOLE, _CENTRED = 16, 4096, 16, 32
 _TEXT = re.compile(r"([1-9][0-9]{0,3}):([0-9]{1,2}):(-?[0-9]{1,3}):([\w-]{128})", re.ASCII)
 
 # As shares of the states' size. Weights that were rounded to 16 bits move them by about 0.01, and one other block
 # by 0.5 or more. Arithmetic in bf16 moves them by up to 4 of its steps before centring, and on Pythia by 0.3 after.
-_SAME_WEIGHTS, _SAME_MODEL, _ROUNDING_STEPS, _WIDEST = 0.005, 0.1, 8, 0.4
+_SAME_WEIGHTS, _SAME_MODEL, _ROUNDING_STEPS, _MAX_DISTANCE = 0.005, 0.1, 8, 0.4
 
 
 def digest(*facts: object) -> str:
@@ -73,18 +73,18 @@ def _digests_of(*networks: Any) -> list[str]:
 
 def long_trial_states(model: LanguageModel, longest_window: int) -> Tensor:
     """The last layer's mean over each stretch of a fixed input that is at least as long: [stretches, width]."""
-    count = min(1 << (longest_window - 1).bit_length(), model.anatomy.positions or sys.maxsize)
+    count = min(1 << (longest_window - 1).bit_length(), model.spec.positions or sys.maxsize)
     step = -(-count // _STRETCHES)
     spans = [range(start, min(start + step, count)) for start in range(0, count, step)]
-    return span_states(model, [len(model.anatomy.blocks)], [32 + place * 37 % 211 for place in range(count)], spans)[0]
+    return span_states(model, [len(model.spec.blocks)], [32 + place * 37 % 211 for place in range(count)], spans)[0]
 
 
 def span_states(model: LanguageModel, layers: list[int], token_ids: Sequence[int], spans: list[range]) -> list[Tensor]:
     """For each layer, its mean over each span: [spans, width], on the host."""
-    anatomy, device = model.anatomy, model.network.device
-    window = Window([token % anatomy.vocabulary for token in token_ids], list(range(len(spans))), spans)
-    states = {Site(k): torch.empty(len(spans), anatomy.width, dtype=torch.float32, device=device) for k in layers}
-    capture_into(model.network, anatomy, [window], states)
+    spec, device = model.spec, model.network.device
+    window = Window([token % spec.vocabulary for token in token_ids], list(range(len(spans))), spans)
+    states = {Site(k): torch.empty(len(spans), spec.width, dtype=torch.float32, device=device) for k in layers}
+    capture_into(model.network, spec, [window], states)
     return list(torch.stack([states[Site(layer)] for layer in layers]).cpu())
 
 
@@ -97,7 +97,7 @@ def are_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 def _configuration(network: Any) -> Iterator[bytes]:
     if hasattr(network, "config"):
-        stated = {name: value for name, value in network.config.to_dict().items() if name not in _BESIDE_THE_POINT}
+        stated = {name: value for name, value in network.config.to_dict().items() if name not in _IGNORED_CONFIG_KEYS}
         yield json.dumps(stated, sort_keys=True, default=str).encode()
 
 
@@ -149,7 +149,7 @@ class Signature:
         rounding = _ROUNDING_STEPS * 2.0 ** -min(self.bits, other.bits) * norm(ours[0])
         share = _SAME_WEIGHTS if exactly else _SAME_MODEL
         return self.vocabulary == other.vocabulary and all(
-            norm(own - its) <= min(share * norm(own) + rounding, _WIDEST * norm(own))
+            norm(own - its) <= min(share * norm(own) + rounding, _MAX_DISTANCE * norm(own))
             for own, its in zip(ours, theirs, strict=True)
         )
 
@@ -165,17 +165,17 @@ class Signatures(NamedTuple):
 @torch.no_grad()
 def model_signatures(model: LanguageModel, layer: int = 0, like: Signature | None = None) -> Signatures:
     """From one forward pass, on the input that `like` was made with."""
-    network, anatomy = model.network, model.anatomy
-    vocabulary, tokens = _signature_input(anatomy.vocabulary, anatomy.positions, like)
+    network, spec = model.network, model.spec
+    vocabulary, tokens = _signature_input(spec.vocabulary, spec.positions, like)
     with full_precision(network.device):
-        if anatomy.causal and not isinstance(network, SlotStack):
+        if spec.causal and not isinstance(network, SlotStack):
             token_ids, states = torch.tensor([tokens], device=network.device), list[Tensor]()
-            with watch_layer(anatomy, layer, lambda own: states.append(own.clone())):
+            with watch_layer(spec, layer, lambda own: states.append(own.clone())):
                 output = network(input_ids=token_ids, attention_mask=torch.ones_like(token_ids), use_cache=False)
             states = download_together([states[0].to(output[0].device), output[0]])
         else:
             each = [range(place, place + 1) for place in range(len(tokens))]
-            states = span_states(model, [layer, len(anatomy.blocks)], tokens, each)
+            states = span_states(model, [layer, len(spec.blocks)], tokens, each)
     return Signatures(*(Signature.of(own, vocabulary, network.dtype) for own in states))
 
 
@@ -201,7 +201,7 @@ def decoder_signature(decoder: _Decoder, like: Signature | None = None) -> Signa
 
 def _signature_input(vocabulary: int, positions: int | None, like: Signature | None) -> tuple[int, list[int]]:
     """Common tokens: a vocabulary's first few hundred are often bytes or spares, which training hardly touches."""
-    vocabulary = min(vocabulary, _MOST_VOCABULARY if like is None else like.vocabulary)
+    vocabulary = min(vocabulary, _MAX_VOCABULARY if like is None else like.vocabulary)
     return vocabulary, [(1000 + 193 * place) % vocabulary for place in range(min(_TOKENS, positions or _TOKENS))]
 
 
@@ -215,7 +215,7 @@ def matches_first_probes(stored: Tensor, model: LanguageModel | _Decoder, layer:
     """Version 1 of a probe file holds one token's state at its deepest layer."""
     tokens = range(200, 208)
     if isinstance(model, LanguageModel):
-        tokens = tokens[: model.anatomy.positions or None]
+        tokens = tokens[: model.spec.positions or None]
         (found,) = span_states(model, [layer], tokens, [range(len(tokens) - 1, len(tokens))])[0]
     else:
         outputs: list[Any] = []

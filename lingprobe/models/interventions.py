@@ -28,14 +28,14 @@ from lingprobe.models.capture import (
     watch_layer,
 )
 from lingprobe.models.loading import LanguageModel
-from lingprobe.models.spec import Anatomy
+from lingprobe.models.spec import ModelSpec
 from lingprobe.models.tokenization import EncodedText, Window
 from lingprobe.models.working_copy import replacing_forward
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST, fitting_device, widest_float
 
 Edit = Callable[[Batch], AbstractContextManager[object]]
-_MOST_CPU_LOGITS = 2**26
+_MAX_CPU_LOGITS = 2**26
 
 # One head, as "4,2" or (4, 2), or several.
 Heads = str | Sequence[int] | Sequence[str | Sequence[int]] | None
@@ -70,17 +70,17 @@ def parse_heads(option: str, heads: Heads) -> tuple[list[Head], bool]:
     return sorted(set(parsed)), "all" in texts
 
 
-def replacing(anatomy: Anatomy, head: Head, value: Tensor, positions: Tensor | None = None) -> Any:
+def replacing(spec: ModelSpec, head: Head, value: Tensor, positions: Tensor | None = None) -> Any:
     """A context in which the head's output is `value`: everywhere, or at these positions of the flattened batch."""
 
     def replace(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         joined = args[0].clone(memory_format=torch.contiguous_format)
-        by_head = joined.view(-1, anatomy.heads, anatomy.head_width)
+        by_head = joined.view(-1, spec.heads, spec.head_width)
         by_head[slice(None) if positions is None else positions.to(joined.device), head.head - 1] = value.to(joined)
         return joined, *args[1:]
 
     # Ahead of any hook that watches the heads, which must see what the model sees.
-    return anatomy.projections[head.layer - 1].register_forward_pre_hook(replace, prepend=True)
+    return spec.projections[head.layer - 1].register_forward_pre_hook(replace, prepend=True)
 
 
 @torch.no_grad()
@@ -95,8 +95,8 @@ def summed_outputs(
 
     On a GPU, a batch takes about `room` bytes at most.
     """
-    network, anatomy = model.network, model.anatomy
-    total = torch.zeros(len(layers), anatomy.heads * anatomy.head_width, dtype=torch.float64, device=HOST)
+    network, spec = model.network, model.spec
+    total = torch.zeros(len(layers), spec.heads * spec.head_width, dtype=torch.float64, device=HOST)
 
     def sums_of(batch: Batch) -> Tensor:
         sums, is_token = {}, batch.mask[..., None].bool()
@@ -107,15 +107,15 @@ def summed_outputs(
 
         with ExitStack() as hooks:
             for layer in layers:
-                hooks.enter_context(watch_heads(anatomy, layer, partial(add_up, layer)))
-            read(network, anatomy, batch, max(layers))
+                hooks.enter_context(watch_heads(spec, layer, partial(add_up, layer)))
+            read(network, spec, batch, max(layers))
         found = torch.stack([sums[layer] for layer in layers]).cpu()
         advance(len(batch.rows))
         return found
 
-    tokens = tokens_per_batch(network.device, bytes_per_token(network, anatomy, windows), room)
-    by_batch = map_batches(sums_of, windows, network.device, tokens, anatomy.batching)
-    return sum(by_batch, total).unflatten(1, (anatomy.heads, -1))
+    tokens = tokens_per_batch(network.device, bytes_per_token(network, spec, windows), room)
+    by_batch = map_batches(sums_of, windows, network.device, tokens, spec.batching)
+    return sum(by_batch, total).unflatten(1, (spec.heads, -1))
 
 
 class Variants(NamedTuple):
@@ -140,8 +140,8 @@ def run_variants(
 
     On a GPU, a batch takes about `room` bytes at most. The layers' states go to `place` if it has room for them.
     """
-    network, anatomy, rows = model.network, model.anatomy, len(text.sources)
-    shape = rows, len(edits), len(layers), anatomy.width
+    network, spec, rows = model.network, model.spec, len(text.sources)
+    shape = rows, len(edits), len(layers), spec.width
     (store,) = allocate_stores(network.dtype, place or fitting_device(network.device), shape)
     losses = torch.zeros(rows, len(edits) + 1, dtype=torch.float64, device=HOST)
     pooling = Pooling(text.windows)
@@ -149,15 +149,15 @@ def run_variants(
 
     def read_variants(batch: Batch) -> int:
         sums = []
-        with pooling.reading(batch), _reusing_layers_below(anatomy, first_edited):
+        with pooling.reading(batch), _reusing_layers_below(spec, first_edited):
             for edit, own in zip(edits, watchers, strict=True):
                 with edit(batch), ExitStack() as hooks:
                     for layer, watcher in zip(layers, own, strict=True):
-                        hooks.enter_context(watch_layer(anatomy, layer, watcher))
+                        hooks.enter_context(watch_layer(spec, layer, watcher))
                     if loss:
                         sums.append(loss.sums(batch))
                     else:
-                        read(network, anatomy, batch, layers[-1])
+                        read(network, spec, batch, layers[-1])
             if loss:
                 facts = [(window.rows[0], len(window.token_ids) - 1) for window in batch.windows]
                 first_rows, predictions = torch.tensor(facts, device=HOST).T
@@ -165,7 +165,7 @@ def run_variants(
         return len(batch.rows)
 
     tokens, _ = variant_batch(model, text.windows, first_edited, loss, room)
-    for done in map_batches(read_variants, text.windows, network.device, tokens, anatomy.batching):
+    for done in map_batches(read_variants, text.windows, network.device, tokens, spec.batching):
         advance(len(edits) * done)
     return Variants(store, losses[:, :-1], losses[:, -1:])
 
@@ -174,23 +174,23 @@ def variant_batch(
     model: LanguageModel, windows: Sequence[Window], first_edited: int, loss: NextTokenLoss | None, room: int | None
 ) -> tuple[int, int]:
     """The tokens in a batch of `run_variants`, and what each holds beside the forward pass: logits and lower layers."""
-    network, anatomy = model.network, model.anatomy
-    held = (first_edited - 1) * anatomy.width * network.dtype.itemsize
-    if loss and anatomy.vocabulary < sys.maxsize:  # a slot stack may not show it
-        held += logit_bytes(anatomy.vocabulary, network.dtype)
+    network, spec = model.network, model.spec
+    held = (first_edited - 1) * spec.width * network.dtype.itemsize
+    if loss and spec.vocabulary < sys.maxsize:  # a slot stack may not show it
+        held += logit_bytes(spec.vocabulary, network.dtype)
     if loss and network.device == HOST:
-        tokens = min(CPU_BATCH_TOKENS, max(_MOST_CPU_LOGITS // anatomy.vocabulary, 1))
+        tokens = min(CPU_BATCH_TOKENS, max(_MAX_CPU_LOGITS // spec.vocabulary, 1))
     else:
-        tokens = tokens_per_batch(network.device, bytes_per_token(network, anatomy, windows) + held, room)
+        tokens = tokens_per_batch(network.device, bytes_per_token(network, spec, windows) + held, room)
     return (loss and loss.batch_tokens) or tokens, held
 
 
 @contextmanager
-def _reusing_layers_below(anatomy: Anatomy, layer: int) -> Iterator[None]:
+def _reusing_layers_below(spec: ModelSpec, layer: int) -> Iterator[None]:
     """Holds for one batch. A module that serves several layers has no single output to reuse."""
-    uses = Counter(module for stage in anatomy.stages for module in stage)
+    uses = Counter(module for stage in spec.stages for module in stage)
     with ExitStack() as patches:
-        for module in (module for stage in anatomy.stages[: layer - 1] for module in stage if uses[module] == 1):
+        for module in (module for stage in spec.stages[: layer - 1] for module in stage if uses[module] == 1):
             patches.enter_context(_remembering(module))
         yield
 

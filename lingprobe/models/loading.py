@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lingprobe.models.capture import Batch, NextTokenLoss, summed_cross_entropy
 from lingprobe.models.slot_stack import SlotStack, import_model_file, is_model_file, load_checkpoint
-from lingprobe.models.spec import Anatomy, find_anatomy, require_steerable
+from lingprobe.models.spec import ModelSpec, find_model_spec, require_steerable
 from lingprobe.models.tokenization import ByteTokenizer
 from lingprobe.models.working_copy import (
     EnteredFromOutside,
@@ -83,24 +83,24 @@ def open_model(
         whole = prepared(model if with_loss or from_outside else body_of(model), place, precision)
         body = body_of(whole)
         network = EnteredFromOutside(whole) if from_outside else body
-        anatomy, dispatched = find_anatomy(network), model if spread else None
+        spec, dispatched = find_model_spec(network), model if spread else None
 
-    def rebuild(seed: int, on_host: bool) -> tuple[Any, Anatomy]:
+    def rebuild(seed: int, on_host: bool) -> tuple[Any, ModelSpec]:
         if spread:
             new = untrained_twin(dispatched, seed, on_host).base_model
         else:
             with HOST, OwnGenerator(seed):  # where the seed decides the weights
                 new = type(body)(copy.deepcopy(body.config))
         fresh = prepared(new, HOST if on_host else place, body.dtype)
-        return fresh, find_anatomy(fresh)
+        return fresh, find_model_spec(fresh)
 
     def losses(batch: Batch) -> Tensor:
         with_head = network.with_head if from_outside else whole
         output = with_head(input_ids=batch.token_ids, attention_mask=batch.mask, use_cache=False)
         return summed_cross_entropy(output.logits, batch)
 
-    loss = NextTokenLoss(losses, whole) if with_loss and anatomy.causal else None
-    return LanguageModel(model.name_or_path or type(model).__name__, network, tokenizer, anatomy, rebuild, loss)
+    loss = NextTokenLoss(losses, whole) if with_loss and spec.causal else None
+    return LanguageModel(model.name_or_path or type(model).__name__, network, tokenizer, spec, rebuild, loss)
 
 
 def _open_slot_stack(
@@ -114,10 +114,10 @@ def _open_slot_stack(
     def build(device: torch.device) -> SlotStack:
         return SlotStack(path, file, device, resolve_dtype(dtype, device) or torch.float32)
 
-    def rebuild(seed: int, on_host: bool) -> tuple[SlotStack, Anatomy]:
+    def rebuild(seed: int, on_host: bool) -> tuple[SlotStack, ModelSpec]:
         with borrowed_generator(seed):
             fresh = build(HOST if on_host else place)
-            return fresh, fresh.find_anatomy()
+            return fresh, fresh.find_model_spec()
 
     with borrowed_generator(seed):
         file = import_model_file(path)
@@ -128,9 +128,9 @@ def _open_slot_stack(
     if checkpoint is not None:
         step = load_checkpoint(stack.model, checkpoint)
         name = f"{path.name} ({Path(checkpoint).name}{'' if step is None else f', step {step}'})"
-    anatomy, tokenizer = stack.find_anatomy(), ByteTokenizer(getattr(file, "ENCODING", "gpt2"))
-    loss = stack.find_loss(anatomy) if with_loss else None
-    return LanguageModel(name, stack, tokenizer, anatomy, rebuild, loss, trained=checkpoint is not None)
+    spec, tokenizer = stack.find_model_spec(), ByteTokenizer(getattr(file, "ENCODING", "gpt2"))
+    loss = stack.find_loss(spec) if with_loss else None
+    return LanguageModel(name, stack, tokenizer, spec, rebuild, loss, trained=checkpoint is not None)
 
 
 @dataclass(frozen=True)
@@ -140,8 +140,8 @@ class LanguageModel:
     name: str
     network: Any
     tokenizer: Any
-    anatomy: Anatomy
-    rebuild: Callable[[int, bool], tuple[Any, Anatomy]]  # the same architecture, from a seed; if True, on the host
+    spec: ModelSpec
+    rebuild: Callable[[int, bool], tuple[Any, ModelSpec]]  # the same architecture, from a seed; if True, on the host
     loss: NextTokenLoss | None = None
     trained: bool = True
 
@@ -149,8 +149,8 @@ class LanguageModel:
         """On the host, if a GPU has no room for a second model."""
 
         def built(on_host: bool) -> LanguageModel:
-            network, anatomy = self.rebuild(seed, on_host)
-            return LanguageModel(self.name, network, self.tokenizer, anatomy, self.rebuild, trained=False)
+            network, spec = self.rebuild(seed, on_host)
+            return LanguageModel(self.name, network, self.tokenizer, spec, self.rebuild, trained=False)
 
         with suppress(torch.OutOfMemoryError):
             return built(False)

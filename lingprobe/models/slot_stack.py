@@ -26,7 +26,7 @@ from torch.nn import functional
 from lingprobe.data.raw_text import Annotator
 from lingprobe.data.sentence import Sentence, first_copies
 from lingprobe.models.capture import Batch, NextTokenLoss, summed_cross_entropy
-from lingprobe.models.spec import Anatomy
+from lingprobe.models.spec import ModelSpec
 from lingprobe.models.tokenization import ByteTokenizer, EncodedText, Frame, Tokens, places_in
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST, widest_float
@@ -47,7 +47,7 @@ _PLAIN_TYPES: list[Any] = [
     *{type(numpy.dtype(code)) for code in "?bBhHiIlLqQefd"},
 ]
 
-_SHORTEST_TEXT = 20
+_MIN_TEXT_LENGTH = 20
 _TRIES_PER_SEQUENCE = 20
 
 
@@ -73,7 +73,7 @@ class SlotStack(nn.Module):
             block(*slots)
 
     @torch.no_grad()
-    def find_anatomy(self) -> Anatomy:
+    def find_model_spec(self) -> ModelSpec:
         """Runs a few tokens. `projections` stays empty if editing `atts[k]`'s output would not edit slot k + 1."""
         tapped: list[Tensor] = []
         with ExitStack() as hooks:
@@ -93,7 +93,7 @@ class SlotStack(nn.Module):
         )
         tables = [module.num_embeddings for module in self.model.modules() if isinstance(module, nn.Embedding)]
         pairs = zip(self.model.atts, self.model.ffns, strict=False)
-        return Anatomy(
+        return ModelSpec(
             blocks=self._slots,
             projections=self._head_taps if editable else [],
             width=width,
@@ -107,12 +107,12 @@ class SlotStack(nn.Module):
         )
 
     @torch.no_grad()
-    def find_loss(self, anatomy: Anatomy) -> NextTokenLoss | None:
+    def find_loss(self, spec: ModelSpec) -> NextTokenLoss | None:
         """From `model(x)` if that gives logits, else from `model(x, y)` if that gives a mean loss."""
         tokens = self._trial_tokens()
         with suppress(InputError):
             logits = self._call(3, self._padded(tokens))
-            if logits is not None and logits.shape[1] >= self._length and logits.shape[2] >= anatomy.vocabulary:
+            if logits is not None and logits.shape[1] >= self._length and logits.shape[2] >= spec.vocabulary:
                 return NextTokenLoss(self._losses_from_logits, self)
         with suppress(InputError):
             # Its loss would count any padding.
@@ -264,7 +264,7 @@ class Shards(NamedTuple):
 def read_shards(stack: SlotStack, tokenizer: ByteTokenizer, count: int, annotator: Annotator, pool: str) -> Shards:
     """The model's own validation sequences, as annotated rows."""
     decoded = ((ids, *tokenizer.decode(ids)) for ids in islice(_sequences(stack), count * _TRIES_PER_SEQUENCE))
-    usable = list(islice((item for item in decoded if len(item[1].strip()) >= _SHORTEST_TEXT), count))
+    usable = list(islice((item for item in decoded if len(item[1].strip()) >= _MIN_TEXT_LENGTH), count))
     if len(usable) < count:
         raise InputError(f"{stack.path}: only {len(usable)} of ShardLoader's sequences spell enough text to annotate")
     distinct = list({tuple(item[0]): item for item in usable}.values())

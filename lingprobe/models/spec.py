@@ -19,7 +19,7 @@ from lingprobe.utils.errors import InputError
 from lingprobe_kernels import full_precision
 
 _TRIAL_LENGTH = 4
-_LEAST_CHANGE = 1e-4  # relative to a token's state
+_MIN_CHANGE = 1e-4  # relative to a token's state
 # Deeper down, rounding can grow until it looks like a real change: in 16 bits, and in Pythia even in 32.
 _EARLY_LAYERS = 2
 
@@ -32,7 +32,7 @@ _FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "gemma", 
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelSpec:
     blocks: list[nn.Module]  # their outputs are the layers
     projections: list[nn.Module]
     width: int
@@ -50,7 +50,7 @@ class Anatomy:
     why_no_heads: str | None = None  # for a model of which only the layers can be probed
 
 
-def find_anatomy(model: Any) -> Anatomy:
+def find_model_spec(model: Any) -> ModelSpec:
     """Refuses a model whose layers cannot be found with certainty."""
     config = model.config.get_text_config()
     if model.config.is_encoder_decoder:
@@ -76,7 +76,7 @@ def find_anatomy(model: Any) -> Anatomy:
     causal, batching = _dependence(model, ends, projections, together, texts)
     if batching == "padded" and "longrope" in str(getattr(config, "rope_parameters", "")):
         batching = "unpadded"  # the longest text of a batch picks the frequencies, which no short trial shows
-    return Anatomy(
+    return ModelSpec(
         blocks=ends,
         projections=projections,
         width=config.hidden_size,
@@ -289,7 +289,7 @@ def _dependence(
 
     def differ(some: Sequence[Tensor], others: Sequence[Tensor], roundings: float = 4) -> Tensor:
         """For each layer."""
-        least = max(_LEAST_CHANGE, roundings * torch.finfo(model.dtype).eps)
+        least = max(_MIN_CHANGE, roundings * torch.finfo(model.dtype).eps)
         gaps = [(one - other).norm(dim=-1) > least * one.norm(dim=-1) for one, other in zip(some, others, strict=True)]
         return torch.stack(gaps).any((0, 2))
 

@@ -21,7 +21,7 @@ from lingprobe.data.sentence import (
     sharing_words,
     word_tokens,
 )
-from lingprobe.models.spec import Anatomy
+from lingprobe.models.spec import ModelSpec
 from lingprobe.utils.errors import InputError
 
 _UNSTATED_CONTEXT = 2048
@@ -30,9 +30,9 @@ _TEXTS_AT_ONCE = 256  # the tokenizer's output takes hundreds of bytes a token
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's fallback for a character that has no piece
 
 
-def encode(sentences: Sequence[Sentence], tokenizer: Any, anatomy: Anatomy, pool: str) -> EncodedText:
+def encode(sentences: Sequence[Sentence], tokenizer: Any, spec: ModelSpec, pool: str) -> EncodedText:
     text, copies = EncodedText(), first_copies(sentence.text for sentence in sentences)
-    tokenized = _tokenize(sentences, tokenizer, anatomy)
+    tokenized = _tokenize(sentences, tokenizer, spec)
     for number, (sentence, (tokens, frame)) in enumerate(zip(sentences, tokenized, strict=True)):
         text.add(sentence, places_in(sentence, number, copies[number]), tokens, frame, pool)
     return text
@@ -149,22 +149,22 @@ class EncodedText:
         return EncodedText(windows, self.sources)
 
 
-def _tokenize(sentences: Sequence[Sentence], tokenizer: Any, anatomy: Anatomy) -> Iterator[tuple[Tokens, Frame]]:
-    context = anatomy.positions or _UNSTATED_CONTEXT
+def _tokenize(sentences: Sequence[Sentence], tokenizer: Any, spec: ModelSpec) -> Iterator[tuple[Tokens, Frame]]:
+    context = spec.positions or _UNSTATED_CONTEXT
     if isinstance(tokenizer, ByteTokenizer):
-        frame = Frame([tokenizer.start_token], [], context - 1, anatomy.causal)
+        frame = Frame([tokenizer.start_token], [], context - 1, spec.causal)
         for ids in (tokenizer.encode(sentence.text, sentence.markup) for sentence in sentences):
             yield Tokens(ids, tokenizer.decode(ids)[1]), frame._replace(opens_itself=ids[:1] == frame.prefix)
         return
     if not tokenizer.is_fast:
         raise InputError(f"{type(tokenizer).__name__} gives no character offsets; use a fast tokenizer")
-    prefix, suffix = special_tokens(tokenizer, anatomy.causal, anatomy.start_token)
+    prefix, suffix = special_tokens(tokenizer, spec.causal, spec.start_token)
     room = int(min(context, tokenizer.model_max_length)) - len(prefix) - len(suffix)
     # An encoder always needs its own first token, which only that token can replace.
-    openers = {n: text for n, text in opening_tokens(tokenizer).items() if anatomy.causal or [n] == prefix}
+    openers = {n: text for n, text in opening_tokens(tokenizer).items() if spec.causal or [n] == prefix}
     is_boundary = tokenizer.unk_token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id)
     for markup, run in groupby(sentences, lambda sentence: sentence.markup):
-        frame = Frame(prefix, suffix, room, anatomy.causal, None if markup and is_boundary else tokenizer.unk_token_id)
+        frame = Frame(prefix, suffix, room, spec.causal, None if markup and is_boundary else tokenizer.unk_token_id)
         while texts := [sentence.text for sentence in islice(run, _TEXTS_AT_ONCE)]:
             for text, tokens in zip(texts, tokens_with_offsets(tokenizer, texts, markup), strict=True):
                 yield tokens, frame._replace(opens_itself=markup and opens_itself(text, tokens.ids, openers))

@@ -17,11 +17,11 @@ from torch import Tensor
 
 from lingprobe.linear.grid import SolverSettings
 from lingprobe.models.tokenization import EncodedText, RowSource
-from lingprobe.probing.dataset import Material
+from lingprobe.probing.dataset import TokenizedDataset
 from lingprobe.probing.probes import Fit, Fitted, Grid
 from lingprobe.probing.statistics import Bootstrap, Cell, Outcome, Score
 from lingprobe.probing.structure import TreeTask, chain
-from lingprobe.probing.study import Reading, Workbench
+from lingprobe.probing.study import Extraction, Study
 from lingprobe.probing.tasks import Examples, Task
 from lingprobe_kernels import HOST, full_precision, linear, piece_size
 
@@ -52,14 +52,14 @@ def baseline_scores(task: Task | TreeTask, bootstrap: Bootstrap) -> Iterator[Sco
 
 
 def ceiling_scores(
-    tasks: Sequence[Task | TreeTask], material: Material, bootstrap: Bootstrap, unknown_alike: bool = False
+    tasks: Sequence[Task | TreeTask], dataset: TokenizedDataset, bootstrap: Bootstrap, unknown_alike: bool = False
 ) -> Iterator[Score]:
     """The best possible score of each task that tests words that share a token or are unknown.
 
     Rows that are the same tokens of the same input have the same activations, so they get one answer.
     With `unknown_alike`, so do all rows that are nothing but the unknown token, as if their context told nothing.
     """
-    text, training_rows = material.text, material.training_rows
+    text, training_rows = dataset.text, dataset.training_rows
 
     def in_test(rows: list[int]) -> Tensor:
         return torch.tensor([row - training_rows for row in rows if row >= training_rows], device=HOST).long()
@@ -123,14 +123,14 @@ def _predict_by_key(task: Task, key: Key) -> Tensor:
 class Control(NamedTuple):
     """One that needs only the intact activations. `measure` gives None where it does not apply."""
 
-    measure: Callable[[Workbench, Task | TreeTask, Grid, Fit], Outcome | None]
+    measure: Callable[[Study, Task | TreeTask, Grid, Fit], Outcome | None]
     scores: Callable[[Fitted, Outcome], Iterator[Score]]
 
 
-def _control_task_outcome(bench: Workbench, task: Task | TreeTask, grid: Grid, real: Fit) -> Outcome | None:
+def _control_task_outcome(study: Study, task: Task | TreeTask, grid: Grid, real: Fit) -> Outcome | None:
     if not isinstance(task, Task) or task.name in _WITHOUT_CONTROL_TASK:
         return None
-    return bench.probe(control_task(task, bench.random()), grid, real).outcome
+    return study.probe(control_task(task, study.random()), grid, real).outcome
 
 
 def _selectivity_scores(fitted: Fitted, control: Outcome) -> Iterator[Score]:
@@ -153,27 +153,29 @@ def control_task(task: Task, random: torch.Generator) -> Task:
     return replace(task, train=relabelled(task.train), test=relabelled(task.test))
 
 
-def _projected_outcome(bench: Workbench, task: Task | TreeTask, grid: Grid, real: Fit) -> Outcome | None:
+def _projected_outcome(study: Study, task: Task | TreeTask, grid: Grid, real: Fit) -> Outcome | None:
     """What any directions of a layer would score, as many as a head has."""
     if not grid.of_layers:
         return None
-    anatomy, (values, cells) = bench.model.anatomy, grid
+    spec, (values, cells) = study.model.spec, grid
     dtype = torch.promote_types(values.dtype, torch.float32)
-    drawn = torch.randn(len(bench.layers), anatomy.width, anatomy.head_width, generator=bench.random(), device=HOST)
-    directions = torch.linalg.qr(drawn[[bench.layers.index(cell.layer or 0) for cell in cells]]).Q
+    drawn = torch.randn(len(study.layers), spec.width, spec.head_width, generator=study.random(), device=HOST)
+    directions = torch.linalg.qr(drawn[[study.layers.index(cell.layer or 0) for cell in cells]]).Q
     projected = values.new_empty(len(values), len(cells), directions.shape[2], dtype=dtype)
-    step = max(piece_size(values.device) // anatomy.width, 1)  # so that no whole layer is copied
+    step = max(piece_size(values.device) // spec.width, 1)  # so that no whole layer is copied
     with full_precision(values.device):
         for cell, own in enumerate(directions.to(values.device, dtype)):
             for part, result in zip(values[:, cell].split(step), projected[:, cell].split(step), strict=True):
                 result.copy_(linear(part.to(dtype).contiguous(), own.T))
-    return bench.probe(task, Grid(projected, cells)).outcome
+    return study.probe(task, Grid(projected, cells)).outcome
 
 
-def random_weights_scores(bench: Workbench, intact: Sequence[Fitted]) -> Iterator[Score]:
+def random_weights_scores(study: Study, intact: Sequence[Fitted]) -> Iterator[Score]:
     """What the architecture gives before any training."""
-    untrained = bench.model.with_random_weights(int(bench.plan.settings.seed) + 1)
-    for fitted, outcome in zip(intact, bench.outcomes(Reading("it untrained", untrained, bench.layers)), strict=True):
+    untrained = study.model.with_random_weights(int(study.config.settings.seed) + 1)
+    for fitted, outcome in zip(
+        intact, study.outcomes(Extraction("it untrained", untrained, study.layers)), strict=True
+    ):
         yield from _compared("random-weights", fitted, outcome)
 
 
@@ -181,14 +183,14 @@ def _compared(condition: str, fitted: Fitted, outcome: Outcome) -> Iterator[Scor
     return outcome.scores(fitted.task.name, condition, fitted.outcome.at(outcome.cells))
 
 
-def code_lengths(bench: Workbench, task: Task | TreeTask, grid: Grid, fit: Fit) -> Outcome | None:
+def code_lengths(study: Study, task: Task | TreeTask, grid: Grid, fit: Fit) -> Outcome | None:
     if not (isinstance(task, Task) and task.classes):
         return None
-    places = torch.randperm(int(task.train.sentences.max()) + 1, generator=bench.random(), device=HOST)
+    places = torch.randperm(int(task.train.sentences.max()) + 1, generator=study.random(), device=HOST)
     shuffled = replace(task, train=task.train.take(places[task.train.sentences].argsort(stable=True)))
-    coded = online_code(shuffled, grid.values, fit.probes.l2.to(grid.values.device), bench.settings_for(grid.values))
+    coded = online_code(shuffled, grid.values, fit.probes.l2.to(grid.values.device), study.settings_for(grid.values))
     bits, converged = (column.cpu() for column in coded)
-    bits = bits + _PENALTY_BITS * (bench.plan.settings.l2 == "auto")
+    bits = bits + _PENALTY_BITS * (study.config.settings.l2 == "auto")
     uniform = len(task.train.rows) * math.log2(len(task.classes))
     return Outcome(
         grid.cells, {"code_length": bits[None], "compression": uniform / bits[None]}, {"converged": converged}

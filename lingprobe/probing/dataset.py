@@ -22,7 +22,7 @@ from lingprobe.models.tokenization import EncodedText, RowSource, encode
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST
 
-_FEWEST_SEQUENCES = 2
+_MIN_SEQUENCES = 2
 
 _TEST_SHARE = 0.25
 _SHARE_SLACK = 0.05
@@ -30,7 +30,7 @@ _ENOUGH_DOCUMENTS = 12
 
 
 @dataclass(frozen=True)
-class Material:
+class TokenizedDataset:
     name: str
     text: EncodedText
     training_rows: int  # these come first, and the rest test
@@ -76,7 +76,7 @@ class Files:
         if not labelled and any(map(is_raw_text, paths)):
             self._name += _labelled_by(spacy_model)
 
-    def material(self, model: LanguageModel, pool: str, seed: int) -> Material:
+    def dataset(self, model: LanguageModel, pool: str, seed: int) -> TokenizedDataset:
         if self._labelled and pool == "every":
             raise InputError("the label task has one row for each text: pool it by mean, last or first")
         files = [read() for read in self._readers]
@@ -86,8 +86,10 @@ class Files:
         if len(parts) == 1 and not any(first_copies(sentence.text for sentence in parts[0])):
             raise InputError(f"{self._data} has one sentence, too few to split; give more that differ, or a test file")
         train, test = parts if len(parts) > 1 else split(parts[0], seed)
-        text = encode(train + test, model.tokenizer, model.anatomy, pool)
-        return Material(self._name, text, sum(source.sentence < len(train) for source in text.sources), pool, notes)
+        text = encode(train + test, model.tokenizer, model.spec, pool)
+        return TokenizedDataset(
+            self._name, text, sum(source.sentence < len(train) for source in text.sources), pool, notes
+        )
 
 
 class Sequences:
@@ -95,17 +97,17 @@ class Sequences:
 
     def __init__(self, count: int | None, tasks: list[str], spacy_model: str | os.PathLike[str]) -> None:
         self._count = defaults.SEQUENCES if count is None else count
-        if not isinstance(self._count, int) or self._count < _FEWEST_SEQUENCES:
-            raise InputError(f"seqs must be at least {_FEWEST_SEQUENCES}, to train on and to test on, not {count!r}")
+        if not isinstance(self._count, int) or self._count < _MIN_SEQUENCES:
+            raise InputError(f"seqs must be at least {_MIN_SEQUENCES}, to train on and to test on, not {count!r}")
         if "label" in tasks:
             raise InputError("the label task needs a file of label<TAB>text: give data")
         self._annotator = Annotator(spacy_model)
         self._name = f"{self._count} validation sequences{_labelled_by(spacy_model)}"
 
-    def material(self, model: LanguageModel, pool: str, seed: int) -> Material:
+    def dataset(self, model: LanguageModel, pool: str, seed: int) -> TokenizedDataset:
         text, row_counts, repeated = read_shards(model.network, model.tokenizer, self._count, self._annotator, pool)
         notes = [f"{repeated} sequences repeat earlier ones, and were left out"] if repeated else []
-        return Material(self._name, text, training_rows_of(row_counts), pool, notes)
+        return TokenizedDataset(self._name, text, training_rows_of(row_counts), pool, notes)
 
 
 def _labelled_by(spacy_model: str | os.PathLike[str]) -> str:

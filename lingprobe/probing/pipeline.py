@@ -6,29 +6,31 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from lingprobe.activations.loader import Archive, Resources
+from lingprobe.activations.loader import ActivationLoader, Resources
 from lingprobe.models.identity import digest
 from lingprobe.models.loading import LanguageModel
 from lingprobe.probing.causal import PATCHED_TASK, Pairs, ablation_scores, choose_pairs, patching_scores
 from lingprobe.probing.controls import ON_INTACT_ACTIVATIONS, baseline_scores, ceiling_scores, random_weights_scores
-from lingprobe.probing.dataset import Material
+from lingprobe.probing.dataset import TokenizedDataset
 from lingprobe.probing.probes import Fit, Fitted, Grid, Probes, in_order
 from lingprobe.probing.statistics import Bootstrap, Outcome, Score
 from lingprobe.probing.structure import ExampleTree, TreeTask, build_tree_task, example_trees
-from lingprobe.probing.study import Plan, Reading, Workbench
+from lingprobe.probing.study import Extraction, Study, StudyConfig
 from lingprobe.probing.tasks import Task, UnfitTask, build_task
 from lingprobe.utils.errors import InputError
 from lingprobe.utils.terminal import Stages
 
 
-def run_study(model: LanguageModel, material: Material, plan: Plan, resources: Resources, progress: Stages) -> Findings:
-    tasks, skipped = _tasks(plan, material)
-    bench = _set_up(model, material, plan, tasks, resources, progress)
-    pairs, bootstrap = _patched_pairs(bench, skipped), bench.bootstrap
-    by_task = bench.survey(Reading("the text", model, bench.layers), partial(_examine, bench))
+def run_study(
+    model: LanguageModel, dataset: TokenizedDataset, config: StudyConfig, resources: Resources, progress: Stages
+) -> StudyResults:
+    tasks, skipped = _tasks(config, dataset)
+    study = _set_up(model, dataset, config, tasks, resources, progress)
+    pairs, bootstrap = _patched_pairs(study, skipped), study.bootstrap
+    by_task = study.map_grids(Extraction("the text", model, study.layers), partial(_probe_grid, study))
     intact = [Fitted.of(task, [part.fit for part in parts]) for task, parts in zip(tasks, by_task, strict=True)]
     scores: list[Score] = []
-    ceilings = list(ceiling_scores(tasks, material, bootstrap))
+    ceilings = list(ceiling_scores(tasks, dataset, bootstrap))
     for task, _, outcome in intact:
         scores += [*baseline_scores(task, bootstrap), *(own for own in ceilings if own.task == task.name)]
         scores += outcome.scores(task.name, "probe", test=partial(bootstrap.p_values, task.chance(bootstrap)))
@@ -37,20 +39,20 @@ def run_study(model: LanguageModel, material: Material, plan: Plan, resources: R
             if outcomes := [found for part in parts if (found := part.controls.get(name))]:
                 scores += control.scores(fitted, in_order(outcomes))
     if pairs is not None:
-        scores += patching_scores(bench, pairs, next(own for own in intact if own.task.name == PATCHED_TASK))
-    if plan.ablated or plan.sweep:
-        scores += ablation_scores(bench, intact)
-    if "random-weights" in plan.controls:
-        scores += bench.unless_out_of_memory("The random-weights control", random_weights_scores(bench, intact))
+        scores += patching_scores(study, pairs, next(own for own in intact if own.task.name == PATCHED_TASK))
+    if config.ablated or config.sweep:
+        scores += ablation_scores(study, intact)
+    if "random-weights" in config.controls:
+        scores += study.unless_out_of_memory("The random-weights control", random_weights_scores(study, intact))
     rows = {task.name: task.sizes for task in tasks}
-    notes = material.notes + _notes(bench) + _text_notes(bench, ceilings) + bench.notes
-    probes = Probes.of(model, material.pool, int(plan.settings.seed), intact)
+    notes = dataset.notes + _notes(study) + _text_notes(study, ceilings) + study.notes
+    probes = Probes.of(model, dataset.pool, int(config.settings.seed), intact)
     trees = dict(sorted(item for parts in by_task for part in parts for item in part.trees.items()))
-    return Findings(scores, rows, skipped, material.text.words_without_tokens, notes, probes, trees)
+    return StudyResults(scores, rows, skipped, dataset.text.words_without_tokens, notes, probes, trees)
 
 
 @dataclass(frozen=True)
-class Findings:
+class StudyResults:
     scores: list[Score]
     rows: dict[str, tuple[int, int]]  # for each task, how many trained and how many tested
     skipped: dict[str, str]  # task -> why
@@ -60,7 +62,7 @@ class Findings:
     trees: dict[int, list[ExampleTree]]  # what each layer's structural probe makes of a few test sentences
 
 
-class _Examined(NamedTuple):
+class _GridResults(NamedTuple):
     """All that one task makes of one grid of the intact model."""
 
     fit: Fit
@@ -70,50 +72,50 @@ class _Examined(NamedTuple):
 
 def _set_up(
     model: LanguageModel,
-    material: Material,
-    plan: Plan,
+    dataset: TokenizedDataset,
+    config: StudyConfig,
     tasks: list[Task | TreeTask],
     resources: Resources,
     progress: Stages,
-) -> Workbench:
+) -> Study:
     """Refuses a study that will not fit in memory or on the disk."""
-    if resources.team.size > 1:
+    if resources.world.size > 1:
         targets = [
             part.targets.tolist() for task in tasks if isinstance(task, Task) for part in (task.train, task.test)
         ]
-        words = [source.word for source in material.text.sources]
-        resources.team.require_same(options=plan.choices(), labels=digest(targets, words))
-    test, layers = material.test, plan.layers_of(model.anatomy)
-    bootstrap = Bootstrap(len({source.text_number for source in test}), plan.resamples, int(plan.settings.seed))
-    archive = Archive(model, material.text, material.training_rows, resources)
-    bench = Workbench(model, material, plan, layers, tasks, bootstrap, archive, progress)
+        words = [source.word for source in dataset.text.sources]
+        resources.world.require_same(options=config.choices(), labels=digest(targets, words))
+    test, layers = dataset.test, config.layers_of(model.spec)
+    bootstrap = Bootstrap(len({source.text_number for source in test}), config.resamples, int(config.settings.seed))
+    loader = ActivationLoader(model, dataset.text, dataset.training_rows, resources)
+    study = Study(model, dataset, config, layers, tasks, bootstrap, loader, progress)
     later = {
-        f"{plan.ablation_mode} for {plan.ablated}": plan.ablated_layers(layers),
-        f"untrained {plan.settings.seed}": layers if "random-weights" in plan.controls else [],
+        f"{config.ablation_mode} for {config.ablated}": config.ablated_layers(layers),
+        f"untrained {config.settings.seed}": layers if "random-weights" in config.controls else [],
     }
-    archive.require_room(bench.sites(layers), {name: bench.sites(own) for name, own in later.items() if own})
-    return bench
+    loader.require_room(study.sites(layers), {name: study.sites(own) for name, own in later.items() if own})
+    return study
 
 
-def _examine(bench: Workbench, task: Task | TreeTask, grid: Grid) -> _Examined:
-    fit, trees = bench.probe(task, grid), {}
-    asked = (item for item in ON_INTACT_ACTIVATIONS.items() if item[0] in bench.plan.controls)
+def _probe_grid(study: Study, task: Task | TreeTask, grid: Grid) -> _GridResults:
+    fit, trees = study.probe(task, grid), {}
+    asked = (item for item in ON_INTACT_ACTIVATIONS.items() if item[0] in study.config.controls)
     if isinstance(task, TreeTask) and grid.of_layers:
-        probes, values = fit.probes.to(grid.values.device), grid.values[bench.material.training_rows :]
-        examples = example_trees(task, probes, values, bench.material.test)
+        probes, values = fit.probes.to(grid.values.device), grid.values[study.dataset.training_rows :]
+        examples = example_trees(task, probes, values, study.dataset.test)
         trees = {cell.layer or 0: own for cell, own in zip(grid.cells, examples, strict=True)}
-    return _Examined(fit, {name: control.measure(bench, task, grid, fit) for name, control in asked}, trees)
+    return _GridResults(fit, {name: control.measure(study, task, grid, fit) for name, control in asked}, trees)
 
 
-def _tasks(plan: Plan, material: Material) -> tuple[list[Task | TreeTask], dict[str, str]]:
+def _tasks(config: StudyConfig, dataset: TokenizedDataset) -> tuple[list[Task | TreeTask], dict[str, str]]:
     tasks: list[Task | TreeTask] = []
-    skipped, train, test = {}, material.train, material.test
-    for name in plan.tasks:
+    skipped, train, test = {}, dataset.train, dataset.test
+    for name in config.tasks:
         try:
             if name == TreeTask.name:
-                tasks.append(build_tree_task(train, test, int(plan.settings.seed)))
+                tasks.append(build_tree_task(train, test, int(config.settings.seed)))
             else:
-                tasks.append(build_task(name, train, test, plan.options))
+                tasks.append(build_task(name, train, test, config.options))
         except UnfitTask as reason:
             skipped[name] = str(reason)
     if not tasks:
@@ -121,27 +123,27 @@ def _tasks(plan: Plan, material: Material) -> tuple[list[Task | TreeTask], dict[
     return tasks, skipped
 
 
-def _patched_pairs(bench: Workbench, skipped: dict[str, str]) -> Pairs | None:
-    if not bench.plan.patched:
+def _patched_pairs(study: Study, skipped: dict[str, str]) -> Pairs | None:
+    if not study.config.patched:
         return None
     if PATCHED_TASK in skipped:
         raise InputError(f"patching needs the {PATCHED_TASK} task, which cannot run: {skipped[PATCHED_TASK]}")
-    (task,) = (task for task in bench.tasks if isinstance(task, Task) and task.name == PATCHED_TASK)
-    return choose_pairs(task, bench.random())
+    (task,) = (task for task in study.tasks if isinstance(task, Task) and task.name == PATCHED_TASK)
+    return choose_pairs(task, study.random())
 
 
-def _notes(bench: Workbench) -> list[str]:
+def _notes(study: Study) -> list[str]:
     notes = []
-    if not bench.model.trained:
+    if not study.model.trained:
         notes.append("No checkpoint was given: the weights are random, and the scores say nothing of a trained model")
-    if (bench.plan.ablated or bench.plan.sweep) and bench.model.loss is None:
+    if (study.config.ablated or study.config.sweep) and study.model.loss is None:
         notes.append("The model gives no next-token loss, so no change in it is reported")
     return notes
 
 
-def _text_notes(bench: Workbench, ceilings: list[Score]) -> list[str]:
-    text, train, test = bench.material.text, bench.material.train, bench.material.test
-    labelled, notes = bench.plan.tasks == ["label"], []
+def _text_notes(study: Study, ceilings: list[Score]) -> list[str]:
+    text, train, test = study.dataset.text, study.dataset.train, study.dataset.test
+    labelled, notes = study.config.tasks == ["label"], []
     texts, words = ("texts", "Texts") if labelled else ("sentences", "Words")
     tested = {source.sentence: source.text_number for source in test}
     if repeats := sum(number <= train[-1].sentence for number in tested.values()):
@@ -152,9 +154,9 @@ def _text_notes(bench: Workbench, ceilings: list[Score]) -> list[str]:
         notes.append(f"{words} that the model sees, wholly or in part, as its unknown token: {text.unknown_words:,}")
     if ceilings:
         notes.append(f"The ceiling is the best score that those {words.lower()} leave possible: {_listed(ceilings)}")
-    if lower := list(ceiling_scores(bench.tasks, bench.material, bench.bootstrap, unknown_alike=True)):
+    if lower := list(ceiling_scores(study.tasks, study.dataset, study.bootstrap, unknown_alike=True)):
         notes.append(f"Only context tells unknown {words.lower()} apart; without it the best is {_listed(lower)}")
-    for task in bench.tasks:
+    for task in study.tasks:
         if isinstance(task, Task) and task.classes and (unseen := int((task.test.targets < 0).sum())):
             notes.append(f"{task.name}: test rows that count as missed because training lacks their class: {unseen:,}")
     return notes

@@ -28,7 +28,7 @@ from lingprobe.models.capture import Site, capture
 from lingprobe.models.identity import ProbedHeads, Signature, Signatures, matches_first_probes, model_signatures
 from lingprobe.models.loading import LanguageModel, ModelSource, open_model
 from lingprobe.models.slot_stack import SlotStack, is_model_file
-from lingprobe.models.spec import Anatomy
+from lingprobe.models.spec import ModelSpec
 from lingprobe.models.tokenization import RowSource, encode
 from lingprobe.probing.statistics import Cell, Outcome, ranked_heads
 from lingprobe.probing.structure import TreeProbes, TreeTask, spanning_trees, word_rows
@@ -39,6 +39,17 @@ from lingprobe_kernels import HOST
 
 PROBES_FILE = "probes.safetensors"
 _FORMAT, _VERSION = "lingprobe-probes", "2"
+# The names in the file, which never change, and those of the fields that they fill.
+_LINEAR_FIELDS = {
+    "centre": "centre",
+    "slopes": "coef",
+    "offsets": "intercept",
+    "l2": "l2",
+    "iterations": "iterations",
+    "converged": "converged",
+    "validation": "validation",
+}
+_TREE_FIELDS = {"distance": "distance", "depth": "depth", "converged": "converged", "validation": "validation"}
 
 _COLUMNS = {"task", "condition", "layer", "head", "validation"}
 
@@ -94,11 +105,11 @@ class Probes:
         chosen = {task: self._choose(task, layer, head) for task in stored.grids}
         sentences = self._sentences(text, data, spacy_model)
         opened = self._open(model, ckpt, device, dtype)
-        encoded = encode(sentences, opened.tokenizer, opened.anatomy, stored.pool)
+        encoded = encode(sentences, opened.tokenizer, opened.spec, stored.pool)
         if not encoded.sources:
             raise InputError("the text has no words")
         layers = sorted({cell.layer or 0 for cell, _ in chosen.values()})
-        found = capture(opened.network, opened.anatomy, encoded, layers, with_heads=head is not None)
+        found = capture(opened.network, opened.spec, encoded, layers, with_heads=head is not None)
         rows = [(source.sentence + 1, source.position + 1, source.word.form) for source in encoded.sources]
         table = DataFrame(rows, columns=["sentence", "position", "text"])
         for task, (cell, probe) in chosen.items():
@@ -142,7 +153,7 @@ class Probes:
         if source is None and (not stored.model or is_model_file(stored.model)):
             raise InputError("these probes do not name a model that can be loaded: give model, and ckpt if it has one")
         model = open_model(source or stored.model, device, dtype, checkpoint=ckpt, seed=stored.seed)
-        if stored.deepest > len(model.anatomy.blocks):
+        if stored.deepest > len(model.spec.blocks):
             fits = False
         elif isinstance(known := stored.signatures, Tensor):
             fits = matches_first_probes(known, model, stored.deepest)
@@ -226,10 +237,10 @@ class StoredProbes:
 
 def write_probes(path: Path, stored: StoredProbes) -> None:
     tensors = {
-        f"{task}/{number}/{field}": tensor
+        f"{task}/{number}/{name}": getattr(grid, field)
         for task, grids in stored.grids.items()
         for number, grid in enumerate(grids)
-        for field, tensor in vars(grid).items()
+        for name, field in _layout(task)[1].items()
     }
     facts = {name: value for name, value in vars(stored).items() if name not in ("signatures", "grids")}
     if isinstance(stored.signatures, Tensor):
@@ -258,9 +269,12 @@ def read_probes(path: str | os.PathLike[str]) -> StoredProbes:
 
 
 def _grid(tensors: dict[str, Tensor], task: str, number: int) -> ProbeGrid | TreeProbes:
-    prefix = f"{task}/{number}/"
-    fields = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-    return TreeProbes(**fields) if task == TreeTask.name else ProbeGrid(**fields)
+    kind, fields = _layout(task)
+    return kind(**{field: tensors[f"{task}/{number}/{name}"] for name, field in fields.items()})
+
+
+def _layout(task: str) -> tuple[type[ProbeGrid | TreeProbes], dict[str, str]]:
+    return (TreeProbes, _TREE_FIELDS) if task == TreeTask.name else (ProbeGrid, _LINEAR_FIELDS)
 
 
 class Grid(NamedTuple):
@@ -283,13 +297,13 @@ class Grid(NamedTuple):
             start += len(cells)
 
 
-def grids_of(sites: list[Site], values: Tensor, anatomy: Anatomy, with_heads: bool) -> Iterator[Grid]:
+def grids_of(sites: list[Site], values: Tensor, spec: ModelSpec, with_heads: bool) -> Iterator[Grid]:
     """`values` is [rows, sites, width], for sites of one kind."""
     if not sites[0].of_heads:
         yield Grid(values, [Cell(site.layer) for site in sites])
-    if sites[0].of_heads or (with_heads and anatomy.heads_are_slices):
-        heads = [Cell(site.layer, head + 1) for site in sites for head in range(anatomy.heads)]
-        yield from Grid(values.view(len(values), -1, anatomy.head_width), heads).runs(lambda cell: cell.layer != 0)
+    if sites[0].of_heads or (with_heads and spec.heads_are_slices):
+        heads = [Cell(site.layer, head + 1) for site in sites for head in range(spec.heads)]
+        yield from Grid(values.view(len(values), -1, spec.head_width), heads).runs(lambda cell: cell.layer != 0)
 
 
 class Fit(NamedTuple):

@@ -29,7 +29,7 @@ Geometry = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 _UNSCORED_TAGS = ("PUNCT", "SPACE")
 # The work grows with the square of the length, and anything longer is hardly a sentence.
-_LONGEST = 256
+_MAX_SENTENCE_WORDS = 256
 
 
 def build_tree_task(train: Sequence[RowSource], test: Sequence[RowSource], seed: int) -> TreeTask:
@@ -213,7 +213,7 @@ def gather_parses(sources: Sequence[RowSource]) -> list[Parses]:
     """Of the sentences with a whole tree and 2 to 256 words. Paths still run through words that have no row."""
     by_length: defaultdict[int, list[list[int]]] = defaultdict(list)
     for rows in word_rows(sources):
-        if 1 < len(rows) <= _LONGEST and all(sources[row].word.depth is not None for row in rows.values()):
+        if 1 < len(rows) <= _MAX_SENTENCE_WORDS and all(sources[row].word.depth is not None for row in rows.values()):
             by_length[len(rows)].append(list(rows.values()))
     numbers = text_numbers(sources)
     return [_parses(sources, numbers, by_length[length]) for length in sorted(by_length)]

@@ -22,9 +22,9 @@ from lingprobe.utils.errors import InputError, require_choice
 from lingprobe.utils.files import read_entries, tidy
 from lingprobe_kernels import HOST
 
-_FEWEST_TRAINING_ROWS = 10
+_MIN_TRAINING_ROWS = 10
 
-_DEEPEST = 15
+_MAX_DEPTH = 15
 _IDENTITY_TYPES = 60
 _AMBIGUOUS_COUNT = 8
 _POLES = ("positive", "negative")
@@ -135,7 +135,7 @@ class Examples:
 
 
 def require_enough_rows(train: int, test: int, training_sentences: int) -> None:
-    if train < _FEWEST_TRAINING_ROWS or not test:
+    if train < _MIN_TRAINING_ROWS or not test:
         raise UnfitTask(f"too few labelled rows: {train} to train on and {test} to test on")
     if training_sentences < 2:
         raise UnfitTask("all its training rows come from one sentence, or from copies of it")
@@ -169,7 +169,7 @@ def _ambiguous_pos(train: Sequence[RowSource], options: TaskOptions) -> Labeller
 
 
 def _depth(train: Sequence[RowSource], options: TaskOptions) -> Labeller:
-    return lambda source: None if source.word.depth is None else min(source.word.depth, _DEEPEST)
+    return lambda source: None if source.word.depth is None else min(source.word.depth, _MAX_DEPTH)
 
 
 def _identity(train: Sequence[RowSource], options: TaskOptions) -> Labeller:

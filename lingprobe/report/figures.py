@@ -34,9 +34,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _CELL_INCHES = 0.42
-_MOST_CELLS_WITH_NUMBERS = 400
+_MAX_CELLS_WITH_NUMBERS = 400
 
-_INSET, _LABEL_HEIGHT, _MOST_LAYER_TICKS = 10, 14, 14
+_INSET, _LABEL_HEIGHT, _MAX_LAYER_TICKS = 10, 14, 14
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = {
     "random-projection": "#009e73",
@@ -47,10 +47,10 @@ _COLOURS = {
 }
 _BASELINE_COLOUR = "#66707c"
 
-_MOST_COLUMNS_WITH_NUMBERS, _MOST_LAYERS_WITH_NUMBERS = 12, 24
+_MAX_COLUMNS_WITH_NUMBERS, _MAX_LAYERS_WITH_NUMBERS = 12, 24
 _BEST_MARKED = 5
 
-_CHARACTER_WIDTH, _GAP, _LONGEST_WORD = 8.4, 18, 24
+_CHARACTER_WIDTH, _GAP, _MAX_WORD_LENGTH = 8.4, 18, 24
 _LEVEL_HEIGHT, _TEXT_HEIGHT, _MARGIN = 15, 12, 8
 
 
@@ -63,7 +63,7 @@ def heatmap_png(rows: DataFrame, model: str) -> bytes:
     index = layers.index.union(changes.index)
     probed = [panel.reindex(index) for panel in (layers, head_grid(rows)) if not panel.empty]
     panels = probed + ([] if changes.empty else [changes.reindex(index)])
-    numbers = max(panel.size for panel in panels) <= _MOST_CELLS_WITH_NUMBERS
+    numbers = max(panel.size for panel in panels) <= _MAX_CELLS_WITH_NUMBERS
     cell, columns = _CELL_INCHES if numbers else _CELL_INCHES / 1.6, [panel.shape[1] for panel in panels]
     size = max(cell * sum(columns) + 1 + len(panels), 5.5), max(0.8 * cell * len(index) + 1.8, 3)
     figure = Figure(figsize=size, layout="constrained")
@@ -181,7 +181,7 @@ def layer_curves(rows: DataFrame) -> Curves | None:
             name = "ablated" if kind == "ablate" else kind.replace("-", " ")
             points = [point(x(k), row, f"{name}, layer {k}") for k, row in layer_rows(rows, condition).iterrows()]
             lines.append(Line(name, colour, points, False))
-    step = layers[-1] // _MOST_LAYER_TICKS + 1
+    step = layers[-1] // _MAX_LAYER_TICKS + 1
     x_ticks = [(x(layer), layer) for layer in range(0, layers[-1] + 1, step)]
     y_ticks = [(y(tick), number(tick, metric).rstrip("0").rstrip(".")) for tick in ticks]
     return Curves(metric_name(metric), _with_labels_apart(lines), x_ticks, y_ticks)
@@ -216,7 +216,7 @@ class TileGrid(NamedTuple):
     @property
     def dense(self) -> bool:
         """Too many tiles to hold their numbers."""
-        return len(self.heads) > _MOST_COLUMNS_WITH_NUMBERS or len(self.tiles) > _MOST_LAYERS_WITH_NUMBERS
+        return len(self.heads) > _MAX_COLUMNS_WITH_NUMBERS or len(self.tiles) > _MAX_LAYERS_WITH_NUMBERS
 
 
 def score_grid(rows: DataFrame) -> TileGrid | None:
@@ -290,7 +290,7 @@ class TreeDrawing(NamedTuple):
 
 def tree_drawing(tree: ExampleTree) -> TreeDrawing:
     """A sentence with its gold edges as arcs above, and the predicted ones below."""
-    words = [word if len(word) <= _LONGEST_WORD else word[: _LONGEST_WORD - 1] + "…" for word in tree.words]
+    words = [word if len(word) <= _MAX_WORD_LENGTH else word[: _MAX_WORD_LENGTH - 1] + "…" for word in tree.words]
     widths = [_GAP + _CHARACTER_WIDTH * _columns(word) for word in words]
     centres = [end - width / 2 for end, width in zip(accumulate(widths), widths, strict=True)]
     above, below = _levels(tree.gold), _levels(tree.predicted)

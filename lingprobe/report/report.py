@@ -23,7 +23,7 @@ from lingprobe import __version__
 from lingprobe.models.identity import Signatures
 from lingprobe.models.interventions import parse_heads
 from lingprobe.probing.causal import SWEEP
-from lingprobe.probing.pipeline import Findings
+from lingprobe.probing.pipeline import StudyResults
 from lingprobe.probing.probes import PROBES_FILE
 from lingprobe.probing.structure import ExampleTree, TreeTask
 from lingprobe.report import MAKER, fragment, machine_line, spelled, terminal, whole_page
@@ -96,18 +96,20 @@ class Report:
 
     __module__ = "lingprobe"
 
-    def __init__(self, model: str, corpus: str, findings: Findings, settings: dict[str, object], backend: str) -> None:
+    def __init__(
+        self, model: str, corpus: str, results: StudyResults, settings: dict[str, object], backend: str
+    ) -> None:
         self.model, self.corpus, self.settings, self.backend = model, corpus, settings, backend
-        self._signature = str(cast(Signatures, findings.probes.stored.signatures).final)
+        self._signature = str(cast(Signatures, results.probes.stored.signatures).final)
         self._was_in_memory = isinstance(settings["model"], tuple | list)
         if self._was_in_memory:  # it may have changed since it was loaded under this name
             self.settings = settings | {"model": model, "signature": self._signature}
-        self.table = results_table(findings)
+        self.table = results_table(results)
         self.versions, self._checksums = versions(settings["device"]), checksums(settings)
-        self.probes, self._trees = findings.probes, findings.trees
-        self.skipped = findings.skipped
-        self.words_without_tokens = findings.words_without_tokens
-        self.notes = findings.notes + [f"{task} was skipped: {reason}" for task, reason in self.skipped.items()]
+        self.probes, self._trees = results.probes, results.trees
+        self.skipped = results.skipped
+        self.words_without_tokens = results.words_without_tokens
+        self.notes = results.notes + [f"{task} was skipped: {reason}" for task, reason in self.skipped.items()]
         if self.words_without_tokens:
             self.notes.append(f"Words left out because they got no token of their own: {self.words_without_tokens:,}")
         if unfinished := unconverged(self.table):

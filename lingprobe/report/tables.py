@@ -8,7 +8,7 @@ import pandas
 from pandas import DataFrame, Series
 
 from lingprobe.probing.causal import LOSS_TASK, SWEEP
-from lingprobe.probing.pipeline import Findings
+from lingprobe.probing.pipeline import StudyResults
 from lingprobe.probing.statistics import Score, ranked_heads
 
 FORMAT_VERSION = 1
@@ -34,9 +34,9 @@ _HEADS_LISTED = 5
 _CONTROLS = {"selectivity": "selectivity", "random-weights": "random weights", "random-projection": "random projection"}
 
 
-def results_table(findings: Findings) -> DataFrame:
-    table = DataFrame([vars(score) for score in findings.scores])
-    table[["train_rows", "test_rows"]] = [findings.rows.get(task, (None, None)) for task in table["task"]]
+def results_table(results: StudyResults) -> DataFrame:
+    table = DataFrame([vars(score) for score in results.scores])
+    table[["train_rows", "test_rows"]] = [results.rows.get(task, (None, None)) for task in table["task"]]
     return table.astype(_COLUMN_TYPES).assign(format_version=FORMAT_VERSION)
 
 

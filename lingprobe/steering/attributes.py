@@ -27,12 +27,12 @@ _TEXT = (
 
 # Entries are spelled after this word. Some tokenizers treat a text's first space in a way of their own.
 _LEAD = "The"
-_LOWEST_LOG_CHANCE = -600.0  # within float64
-_FOLLOWERS, _LOWEST_END_CHANCE = 30, 1e-3
-_LONGEST_ENTRY = 64  # tokens
+_MIN_LOG_CHANCE = -600.0  # within float64
+_FOLLOWERS, _MIN_END_CHANCE = 30, 1e-3
+_MAX_ENTRY_TOKENS = 64  # tokens
 
 _WORDS_FOR_A_TOPIC = 8
-_RELATED_PER_WORD, _MOST_RELATED = 3, 150
+_RELATED_PER_WORD, _MAX_RELATED = 3, 150
 _MAIN_AXES, _SAMPLED_ROWS = 16, 1024
 
 HeadList = Iterable[tuple[int, int] | str]
@@ -40,7 +40,7 @@ HeadList = Iterable[tuple[int, int] | str]
 
 @dataclass(frozen=True)
 class Attributes:
-    bags: list[list[Spelling]]
+    bags: list[list[EncodedEntry]]
     avoid_last: bool = False  # the last bag holds the words to avoid
     classifier: Callable[[Tensor], Tensor] | None = None  # mean hidden state -> class logits
     class_index: int = 0
@@ -91,14 +91,14 @@ def calibrate(model: CausalModel) -> Calibration:
     return Calibration(cache.entries[:, :, 0, :, 1:].square().mean((3, 4)).sqrt(), states[1:])
 
 
-class Spelling(NamedTuple):
+class EncodedEntry(NamedTuple):
     """A bag's entry as tokens, each with the chance that the entry goes on from there to its end."""
 
     tokens: tuple[int, ...]
     weights: list[float]  # for each token: the entry's weight × the model's probability of the tokens after it
 
 
-class Speller:
+class BagEncoder:
     """Weighing a piece by its completion makes a bag's mass the probability of its whole entries.
 
     So " a" counts for little as the start of "apron", however likely " a" is.
@@ -111,7 +111,7 @@ class Speller:
         self._pieces: dict[int, str] = {}
         self._context = model.start + model.tokenize([_LEAD])[0]
 
-    def spell(self, bag: Bag, any_case: bool, whole_words: bool) -> list[Spelling]:
+    def encode(self, bag: Bag, any_case: bool, whole_words: bool) -> list[EncodedEntry]:
         """`any_case` adds each entry in lower case, and as it would open a sentence or a line.
 
         With `whole_words`, an entry also counts by the chance that the word ends there: "imp" mostly goes on.
@@ -128,14 +128,16 @@ class Speller:
         for (entry, _, _), tokens in zip(forms, encoded, strict=True):
             if not tokens:
                 raise InputError(f"the model's tokenizer cannot spell the bag entry {entry!r}")
-            if len(tokens) > _LONGEST_ENTRY:
-                raise InputError(f"the bag entry {entry[:40]!r}... is over {_LONGEST_ENTRY} tokens; give one per line")
+            if len(tokens) > _MAX_ENTRY_TOKENS:
+                raise InputError(
+                    f"the bag entry {entry[:40]!r}... is over {_MAX_ENTRY_TOKENS} tokens; give one per line"
+                )
             weights.setdefault(tokens, bag[entry])
         self._measure([tokens for tokens in weights if tokens not in self._chances])
         if whole_words:
             self._measure_ends([tokens for tokens in weights if tokens not in self._ends])
             weights = {tokens: weight * self._ends[tokens] for tokens, weight in weights.items()}
-        return [Spelling(tokens, [weight * c for c in self._chances[tokens]]) for tokens, weight in weights.items()]
+        return [EncodedEntry(tokens, [weight * c for c in self._chances[tokens]]) for tokens, weight in weights.items()]
 
     def single_tokens(self, entries: Iterable[str]) -> list[int]:
         """Of those entries that take just one."""
@@ -173,7 +175,7 @@ class Speller:
         scored = self._model.decoder.log_probabilities([[*lead, *tokens] for tokens in phrases], len(lead) + 1)
         for tokens, later in zip(phrases, scored, strict=True):
             from_the_end = accumulate(reversed(later), initial=0.0)
-            self._chances[tokens] = [math.exp(max(total, _LOWEST_LOG_CHANCE)) for total in from_the_end][::-1]
+            self._chances[tokens] = [math.exp(max(total, _MIN_LOG_CHANCE)) for total in from_the_end][::-1]
 
     def _measure_ends(self, entries: list[tuple[int, ...]]) -> None:
         lead = self._context
@@ -181,18 +183,18 @@ class Speller:
         for tokens, shares in zip(entries, followers, strict=True):
             text = self._model.continuation(lead, list(tokens))
             ending = sum(share for token, share in shares.items() if not joins(text, self.piece(token)))
-            self._ends[tokens] = max(ending / sum(shares.values()), _LOWEST_END_CHANCE)
+            self._ends[tokens] = max(ending / sum(shares.values()), _MIN_END_CHANCE)
 
 
 def _inside_a_text(entry: str) -> str:
     return " " * follows_a_space(entry) + entry
 
 
-class Thesaurus:
+class RelatedWords:
     """Words that belong with a bag's, by the model's embeddings. They carry a topic on without repeating the bag."""
 
-    def __init__(self, model: CausalModel, speller: Speller) -> None:
-        self._speller, self._table = speller, model.decoder.embeddings.weight.detach()
+    def __init__(self, model: CausalModel, bag_encoder: BagEncoder) -> None:
+        self._bag_encoder, self._table = bag_encoder, model.decoder.embeddings.weight.detach()
         # The embeddings' main axes tell how common a word is and how it is written, not what it means.
         rows = self._table[:: max(len(self._table) // _SAMPLED_ROWS, 1)].float()
         vectors = torch.linalg.eigh((rows @ rows.T).cpu()).eigenvectors  # which Apple's GPUs lack
@@ -201,7 +203,7 @@ class Thesaurus:
         on_axes = (self._table @ self._axes.T.to(self._table.dtype)).float().square().sum(1)
         self._norms = (self._table.norm(dim=1).float().square() - on_axes).clamp_min(1e-6).sqrt()
         # The built-in topics together stand for what any bag's words have in common.
-        self._background = speller.single_tokens(merged(read_bags(TOPICS)))
+        self._background = bag_encoder.single_tokens(merged(read_bags(TOPICS)))
         self._found: dict[tuple[frozenset[str], frozenset[str]], Bag] = {}
 
     def related(self, bag: Bag, avoided: Bag) -> Bag:
@@ -211,13 +213,13 @@ class Thesaurus:
         return self._found[key]
 
     def _nearest(self, bag: Bag, avoided: Bag) -> Bag:
-        if len(own := self._speller.single_tokens(bag)) < _WORDS_FOR_A_TOPIC or not self._background:
+        if len(own := self._bag_encoder.single_tokens(bag)) < _WORDS_FOR_A_TOPIC or not self._background:
             return {}
         direction = self._table[own].float().mean(0) - self._table[self._background].float().mean(0)
         direction -= self._axes @ direction @ self._axes
         cosines = (self._table @ direction.to(self._table.dtype)) / self._norms
-        count, listed = min(_RELATED_PER_WORD * len(own), _MOST_RELATED), entry_pattern([*bag, *avoided])
+        count, listed = min(_RELATED_PER_WORD * len(own), _MAX_RELATED), entry_pattern([*bag, *avoided])
         nearest = cosines.topk(min(6 * count, len(cosines))).indices.tolist()
-        pieces = map(self._speller.piece, nearest)
+        pieces = map(self._bag_encoder.piece, nearest)
         words = [piece[1:] for piece in pieces if re.fullmatch(r" [^\W\d_]{3,}", piece) and not listed.search(piece)]
         return dict.fromkeys(words[:count], 1.0)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _FOLDER = Path(__file__).with_name("trained_heads")
 
-_FEWEST_TEXTS = 5
+_MIN_TEXTS = 5
 
 _PENALTIES = [10 ** (-step / 2) for step in range(11)]
 _FOLDS = 5
@@ -230,7 +230,7 @@ def _class_names(
     named = listed(found)
     if len(found) < 2:
         raise InputError(f"data has only one class, {named}; a head needs at least two")
-    if (distinct := len(set(first_copies(row.text for row in training)))) < max(_FEWEST_TEXTS, len(found) + 1):
+    if (distinct := len(set(first_copies(row.text for row in training)))) < max(_MIN_TEXTS, len(found) + 1):
         raise InputError(f"data has {distinct} distinct texts in {len(found)} classes: too few. Is the label first?")
     if order is not None and sorted(order) != found:
         raise InputError(f"classes must name each class of data once: {named}")

@@ -25,13 +25,13 @@ from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST, free_bytes, in_parts_that_fit, widest_float
 
 # Past these sizes a batch is bound by arithmetic, and a larger one only wastes more on samples that end early.
-_LARGEST_ON_A_CPU, _LARGEST_ON_A_GPU = 64, 512
+_MAX_BATCH_ON_A_CPU, _MAX_BATCH_ON_A_GPU = 64, 512
 _TOKENS_BETWEEN_LOOKS = 4  # on a GPU, which the host has to wait for in order to see the tokens
 # What Python's objects take for a finished sample, for each of its tokens, and for each of a token's losses.
 _SAMPLE_BYTES, _TOKEN_BYTES, _LOSS_BYTES = 1000, 100, 32
 
 # Plain rows that ride along go through the backward pass too, which is free only while memory sets the pace.
-_MOST_RIDING_ALONG_ON_A_CPU, _MOST_RIDING_ALONG_ON_A_GPU = 10, 64
+_MAX_JOINT_ROWS_ON_A_CPU, _MAX_JOINT_ROWS_ON_A_GPU = 10, 64
 
 
 class Request(NamedTuple):
@@ -60,7 +60,7 @@ def run_requests(
     """
     waiting = sorted(range(len(requests)), key=lambda index: -len(requests[index].context))
     budget, told = free_bytes(decoder.device) // 2, [0] * len(requests)
-    largest = settings.batch_size or (_LARGEST_ON_A_CPU if decoder.device == HOST else _LARGEST_ON_A_GPU)
+    largest = settings.batch_size or (_MAX_BATCH_ON_A_CPU if decoder.device == HOST else _MAX_BATCH_ON_A_GPU)
 
     def tell(indices: list[int], steps: int, texts: list[list[int]]) -> None:
         if new := {index: text for index, text in zip(indices, texts, strict=True) if steps > told[index]}:
@@ -177,7 +177,7 @@ class Batch:
     def _first_passes(self, window: WindowGradient | None) -> tuple[Step, Step]:
         """The steered and the plain step. Few rows go together, so that the weights are read once for both."""
         step, rows = self._decoder.step, self._cache.rows
-        if len(self._last) > (_MOST_RIDING_ALONG_ON_A_CPU if self._last.is_cpu else _MOST_RIDING_ALONG_ON_A_GPU):
+        if len(self._last) > (_MAX_JOINT_ROWS_ON_A_CPU if self._last.is_cpu else _MAX_JOINT_ROWS_ON_A_GPU):
             return step(self._last, rows(self._steered), window), step(self._last, rows(self._plain))
         with torch.set_grad_enabled(window is not None):
             both = step(self._last.repeat(2), self._cache, window)

@@ -15,13 +15,21 @@ from torch.nn import functional
 from lingprobe import defaults
 from lingprobe.decoding.decoder import open_causal_model
 from lingprobe.models.working_copy import model_state
-from lingprobe.steering.attributes import Attributes, Calibration, HeadList, Speller, Thesaurus, calibrate, head_mask
+from lingprobe.steering.attributes import (
+    Attributes,
+    BagEncoder,
+    Calibration,
+    HeadList,
+    RelatedWords,
+    calibrate,
+    head_mask,
+)
 from lingprobe.steering.bags import Bag, BagSource, merged, read_bags
 from lingprobe.steering.classifier import HeadSource, head_for, open_head
 from lingprobe.steering.generation import Request, require_room_for_samples, run_requests
 from lingprobe.steering.samples import Sample, bag_scores, best
 from lingprobe.steering.settings import Settings
-from lingprobe.utils.distributed import team_for
+from lingprobe.utils.distributed import process_group
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import full_precision
 
@@ -44,10 +52,10 @@ class Steerer:
         backend: str = "auto",
         distributed: bool = False,
     ) -> None:
-        self._team = team_for(distributed)
-        device = self._team.own_device(device) if tokenizer is None and not isinstance(model, tuple) else device
+        self._world = process_group(distributed)
+        device = self._world.own_device(device) if tokenizer is None and not isinstance(model, tuple) else device
         source = model if tokenizer is None else (model, tokenizer)
-        self._open = partial(open_causal_model, source, device, dtype, backend, self._team)
+        self._open = partial(open_causal_model, source, device, dtype, backend, self._world)
         self._watched = source[0] if isinstance(source, tuple | list) and source else None
         self._prepare_model()
         self.tokenizer = self._model.tokenizer
@@ -102,7 +110,7 @@ class Steerer:
         with torch.inference_mode(False), torch.no_grad(), full_precision(self._decoder.device):
             job = self._prepare(prompt, bag_of_words, discrim, class_label, **options)
             samples = self._winners(job, self._run(job, watch))
-        if on_progress and (elsewhere := len(job.requests) - len(self._team.share(job.requests))):
+        if on_progress and (elsewhere := len(job.requests) - len(self._world.share(job.requests))):
             on_progress(elsewhere * job.settings.length)
         stream(samples[0].text)
         return samples
@@ -122,7 +130,7 @@ class Steerer:
         """The caller may have trained, edited or hooked their model since the last call."""
         if self._watched is None:
             return
-        if any(self._team.gather(model_state(self._watched) != self._state)):
+        if any(self._world.gather(model_state(self._watched) != self._state)):
             self._state = None
             for name in "_model", "_decoder":  # before their successors take as much memory
                 vars(self).pop(name, None)
@@ -132,7 +140,7 @@ class Steerer:
             self._forget_measures()
 
     def _forget_measures(self) -> None:
-        for name in "_speller", "_calibration", "_thesaurus":
+        for name in "_bag_encoder", "_calibration", "_related_words":
             vars(self).pop(name, None)
 
     def _prepare(
@@ -169,8 +177,10 @@ class Steerer:
         if not all(bags):
             raise InputError("every word of a bag is also to be avoided")
         by_strength = settings.strength is not None
-        related = [words for bag in bags if by_strength and (words := self._thesaurus.related(bag, avoided))]
-        spelled = [self._speller.spell(bag, bag is avoided, by_strength) for bag in [*related, *bags, avoided] if bag]
+        related = [words for bag in bags if by_strength and (words := self._related_words.related(bag, avoided))]
+        spelled = [
+            self._bag_encoder.encode(bag, bag is avoided, by_strength) for bag in [*related, *bags, avoided] if bag
+        ]
         attributes = Attributes(spelled, bool(avoided), classifier, class_index, mask, len(related))
         if not attributes and (settings.best_of > 1 or mask is not None):
             raise InputError("best_of and steer_heads need something to steer by: a bag, words to avoid or a head")
@@ -179,16 +189,16 @@ class Steerer:
         return _Job(prompts, requests, bags, avoided, attributes, settings)
 
     @cached_property
-    def _speller(self) -> Speller:
-        return Speller(self._model)
+    def _bag_encoder(self) -> BagEncoder:
+        return BagEncoder(self._model)
 
     @cached_property
     def _calibration(self) -> Calibration:
         return calibrate(self._model)
 
     @cached_property
-    def _thesaurus(self) -> Thesaurus:
-        return Thesaurus(self._model, self._speller)
+    def _related_words(self) -> RelatedWords:
+        return RelatedWords(self._model, self._bag_encoder)
 
     def _requests(self, prompts: list[str], settings: Settings, looks_ahead: bool) -> list[Request]:
         if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
@@ -210,15 +220,15 @@ class Steerer:
     def _run(self, job: _Job, watch: Callable[[int, dict[int, list[int]]], None]) -> list[Sample]:
         settings, samples = job.settings, {}
         end_tokens = self._model.end_tokens if settings.stop_at_eos else set()
-        if self._team.size > 1:
-            self._team.require_same(prompts=job.requests, options=settings, attributes=job.attributes.facts())
-        own = self._team.share(range(len(job.requests)))
+        if self._world.size > 1:
+            self._world.require_same(prompts=job.requests, options=settings, attributes=job.attributes.facts())
+        own = self._world.share(range(len(job.requests)))
 
         def watch_own(count: int, texts: dict[int, list[int]]) -> None:
             watch(count, {own[place]: text for place, text in texts.items()})
 
         results = run_requests(
-            self._decoder, self._team.share(job.requests), job.attributes, settings, end_tokens, watch_own
+            self._decoder, self._world.share(job.requests), job.attributes, settings, end_tokens, watch_own
         )
         for place, (token_ids, loss, push) in results:
             index = own[place]
@@ -227,9 +237,9 @@ class Steerer:
                 job.prompts[index // (settings.num_samples * settings.best_of)],
             )
             text, steered = self._model.continuation(context, token_ids), bool(job.attributes)
-            pieces, name = self._speller.pieces(context, token_ids, text), self._decoder.name
+            pieces, name = self._bag_encoder.pieces(context, token_ids, text), self._decoder.name
             samples[index] = Sample(prompt, text, token_ids, steered, loss, name, settings.chat, pieces, push)
-        samples = dict(ChainMap(*self._team.gather(samples)))
+        samples = dict(ChainMap(*self._world.gather(samples)))
         return [samples[index] for index in sorted(samples)]
 
     def _winners(self, job: _Job, candidates: list[Sample]) -> list[Sample]:

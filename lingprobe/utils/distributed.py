@@ -22,15 +22,15 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # A rank may wait this long for a slower one. A dead one closes its sockets, which ends the wait at once.
-_PATIENCE = timedelta(hours=6)
+_TIMEOUT = timedelta(hours=6)
 
 
-def team_for(distributed: bool) -> Team:
+def process_group(distributed: bool) -> ProcessGroup:
     joined = distributed and dist.is_available() and (dist.is_initialized() or is_one_of_several())
-    return _everyone() if joined else Team()
+    return _everyone() if joined else ProcessGroup()
 
 
-class Team:
+class ProcessGroup:
     """Every rank must call the same methods in the same order."""
 
     def __init__(self, group: Any = None) -> None:
@@ -101,12 +101,12 @@ class Team:
 
 
 @cache
-def _everyone() -> Team:
+def _everyone() -> ProcessGroup:
     with _in_contact():
         if not dist.is_initialized():
             dist.init_process_group("gloo")
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-        return Team(dist.new_group(backend="gloo", timeout=_PATIENCE))
+        return ProcessGroup(dist.new_group(backend="gloo", timeout=_TIMEOUT))
 
 
 @contextmanager

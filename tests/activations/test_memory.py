@@ -14,16 +14,16 @@ from tiny_models import sample_sentences, tiny_model, tiny_tokenizer
 from torch.testing import assert_close
 
 from lingprobe import InputError, probe
-from lingprobe.activations import budget, store
+from lingprobe.activations import budget
 from lingprobe.activations.budget import Budget, Needs, Overhead, parse_size
-from lingprobe.activations.loader import Archive, Resources
-from lingprobe.activations.store import ScratchShelf
+from lingprobe.activations.loader import ActivationLoader, Resources
+from lingprobe.activations.store import ScratchStore
 from lingprobe.data.sentence import whole_text
 from lingprobe.models.capture import capture, sites_of
 from lingprobe.models.loading import open_model
 from lingprobe.models.tokenization import encode
 from lingprobe.utils.devices import resolve_device, resolve_dtype
-from lingprobe.utils.distributed import Team
+from lingprobe.utils.distributed import ProcessGroup
 from lingprobe_kernels.memory import _room_in_control_groups
 
 GB = 10**9
@@ -37,13 +37,13 @@ def scratch(tmp_path, monkeypatch):
 
 
 def test_a_study_through_the_disk_is_the_same_and_fetches_each_piece_once(tiny_folder, treebank, scratch, monkeypatch):
-    fetched, get = Counter(), ScratchShelf.get
+    fetched, get = Counter(), ScratchStore.get
 
-    def counted(shelf, chunk, sites):
-        fetched.update((shelf, chunk, site) for site in sites)
-        return get(shelf, chunk, sites)
+    def counted(store, chunk, sites):
+        fetched.update((store, chunk, site) for site in sites)
+        return get(store, chunk, sites)
 
-    monkeypatch.setattr(ScratchShelf, "get", counted)
+    monkeypatch.setattr(ScratchStore, "get", counted)
     options = {"tasks": "depth,pos-ambiguous", "resamples": 100} | EVERYTHING
     in_memory = probe(tiny_folder, *treebank, **options)
     assert not fetched
@@ -51,7 +51,7 @@ def test_a_study_through_the_disk_is_the_same_and_fetches_each_piece_once(tiny_f
     on_disk = probe(tiny_folder, *treebank, memory="100KB", **options)
     assert_same_scores(on_disk.table, in_memory.table)
     assert set(fetched.values()) == {1}
-    assert len({shelf for shelf, _, _ in fetched}) == 3  # intact, ablated and untrained
+    assert len({store for store, _, _ in fetched}) == 3  # intact, ablated and untrained
     assert not [path for path in scratch.iterdir() if path.is_file()]
     labelled = (report.probes.apply(data=treebank[1], layer=2, head=2)["depth"] for report in (on_disk, in_memory))
     assert next(labelled).tolist() == pytest.approx(next(labelled).tolist(), abs=1e-3)
@@ -60,19 +60,19 @@ def test_a_study_through_the_disk_is_the_same_and_fetches_each_piece_once(tiny_f
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize("keeping", ["memory", "scratch", "cache"])
 def test_groups_hold_what_one_capture_does_even_for_rows_that_span_chunks(keeping, dtype, scratch, monkeypatch):
-    monkeypatch.setattr(store, "_BATCH_TOKENS", 128)
+    monkeypatch.setattr("lingprobe.activations.store._BATCH_TOKENS", 128)
     model = open_model((tiny_model("qwen3"), tiny_tokenizer()), dtype=dtype)
     texts = [" ".join(sentence.text for sentence in sample_sentences()[:count]) for count in (1, 20, 2, 9)]
-    text = encode(list(map(whole_text, texts)), model.tokenizer, model.anatomy, "mean")
-    resources = Resources(1 if keeping == "scratch" else None, scratch if keeping == "cache" else None, Team())
-    archive, sites = Archive(model, text, 2, resources), sites_of(model.anatomy, [0, 1, 2], True)
-    assert sum(1 in chunk.rows for chunk in archive.chunks) > 1
-    with archive.shelf(model, sites, None) as shelf:
-        archive.read(model, shelf, sites, lambda spans: None)
+    text = encode(list(map(whole_text, texts)), model.tokenizer, model.spec, "mean")
+    resources = Resources(1 if keeping == "scratch" else None, scratch if keeping == "cache" else None, ProcessGroup())
+    loader, sites = ActivationLoader(model, text, 2, resources), sites_of(model.spec, [0, 1, 2], True)
+    assert sum(1 in chunk.rows for chunk in loader.chunks) > 1
+    with loader.open_store(model, sites, None) as store:
+        loader.read(model, store, sites, lambda spans: None)
         groups = []
-        archive.serve(shelf, sites, lambda _, values: groups.append(values.flatten(1).clone()))
+        loader.serve(store, sites, lambda _, values: groups.append(values.flatten(1).clone()))
     found = torch.cat(groups, dim=1)
-    whole = capture(model.network, model.anatomy, text, [0, 1, 2])
+    whole = capture(model.network, model.spec, text, [0, 1, 2])
     tolerance = {"atol": 0.1, "rtol": 0.05} if dtype == "bf16" else {}
     assert_close(found, torch.cat([whole.layers.flatten(1), whole.heads.flatten(1)], dim=1), **tolerance)
 
@@ -185,7 +185,7 @@ def test_a_full_disk_is_reported_before_the_fits_of_a_filled_cache(tiny_folder, 
     run(seed=0)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
     run(seed=0)
-    monkeypatch.setattr(Archive, "serve", None)
+    monkeypatch.setattr(ActivationLoader, "serve", None)
     with pytest.raises(InputError, match="of disk"):
         run(seed=1)
 
@@ -193,5 +193,5 @@ def test_a_full_disk_is_reported_before_the_fits_of_a_filled_cache(tiny_folder, 
 def test_with_no_disk_all_the_free_memory_is_used(tiny_folder, treebank, monkeypatch):
     monkeypatch.setattr(budget, "_SAFE_SHARE", 1e-6)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
-    monkeypatch.setattr(ScratchShelf, "put", None)
+    monkeypatch.setattr(ScratchStore, "put", None)
     assert probe(tiny_folder, *treebank, "depth").grid("depth").shape == (2, 3)

@@ -22,11 +22,11 @@ STUDY = f"""
 import os, sys
 from lingprobe import probe
 from lingprobe.activations import loader
-from lingprobe.probing.study import Workbench
+from lingprobe.probing.study import Study
 work, rank = [], os.environ["RANK"]
-capture, fit = loader.capture_into, Workbench.probe
+capture, fit = loader.capture_into, Study.probe
 loader.capture_into = lambda *arguments: work.append("read") or capture(*arguments)
-Workbench.probe = lambda *arguments: work.append("fit") or fit(*arguments)
+Study.probe = lambda *arguments: work.append("fit") or fit(*arguments)
 for _ in range(2):
     probe(*sys.argv[1:], cache="cache" + rank, out="out" + rank, resamples=100, distributed=True, **{EVERYTHING})
     print(work.count("read"), work.count("fit"))

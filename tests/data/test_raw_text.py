@@ -57,7 +57,7 @@ def test_short_lines_of_one_length_are_still_prose(read, lines):
 
 
 def test_a_line_longer_than_spacy_takes(read, monkeypatch):
-    monkeypatch.setattr("lingprobe.data.raw_text._LONGEST_PASSAGE", 50)
+    monkeypatch.setattr("lingprobe.data.raw_text._MAX_PASSAGE_LENGTH", 50)
     assert " ".join(sentence.text for sentence in read("word " * 100)) == "word " * 99 + "word"
 
 
@@ -122,12 +122,12 @@ def test_a_text_longer_than_the_context_is_pooled_over_all_its_tokens(family):
     long, short = whole_text(" ".join(s.text for s in sample_sentences()[:20])), whole_text("Short.")
 
     def rows(pool):
-        text = encode([long, short], model.tokenizer, model.anatomy, pool)
-        return capture(model.network, model.anatomy, text, [2]).heads, text
+        text = encode([long, short], model.tokenizer, model.spec, pool)
+        return capture(model.network, model.spec, text, [2]).heads, text
 
     (pooled, _), (tokens, text) = rows("mean"), rows("every")
     count = sum(source.sentence == 0 for source in text.sources)
-    assert count > 3 * model.anatomy.positions
+    assert count > 3 * model.spec.positions
     assert_close(pooled, torch.stack([tokens[:count].mean(0), tokens[count:].mean(0)]))
 
 

@@ -16,15 +16,15 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 
 from lingprobe import InputError, probe
 from lingprobe.activations import budget
-from lingprobe.activations.loader import Archive
-from lingprobe.activations.store import MemoryShelf, ScratchShelf
+from lingprobe.activations.loader import ActivationLoader
+from lingprobe.activations.store import MemoryStore, ScratchStore
 from lingprobe.data.sentence import whole_text
 from lingprobe.linear.grid import ProbeGrid
 from lingprobe.models.capture import capture
 from lingprobe.models.loading import open_model
 from lingprobe.models.tokenization import encode
 from lingprobe.probing import pipeline
-from lingprobe.probing.study import Workbench
+from lingprobe.probing.study import Study
 from lingprobe.probing.tasks import Task
 from lingprobe_kernels import devices
 
@@ -180,23 +180,23 @@ def test_a_gpu_without_fp64_like_apples_only_runs_the_model(pretend, run, on_cpu
 
 def test_attention_is_not_left_to_cudnn():
     model, allowed = open_model((tiny_model("llama"), tiny_tokenizer()), "cuda"), []
-    model.anatomy.blocks[0].register_forward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
-    capture(model.network, model.anatomy, encode(sample_sentences()[:3], model.tokenizer, model.anatomy, "last"), [1])
+    model.spec.blocks[0].register_forward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    capture(model.network, model.spec, encode(sample_sentences()[:3], model.tokenizer, model.spec, "last"), [1])
     assert (allowed, torch.backends.cuda.cudnn_sdp_enabled()) == ([False], True)
 
 
 def test_a_batch_that_fails_halfway_adds_nothing_to_rows_longer_than_a_window():
     model = open_model((tiny_model("gpt2"), tiny_tokenizer()), "cuda")
     texts = [" ".join(sentence.text for sentence in sample_sentences()[:count]) for count in (9, 1)]
-    text = encode(list(map(whole_text, texts)), model.tokenizer, model.anatomy, "mean")
-    expected = capture(model.network, model.anatomy, text, [0, 2], with_heads=False).layers
+    text = encode(list(map(whole_text, texts)), model.tokenizer, model.spec, "mean")
+    expected = capture(model.network, model.spec, text, [0, 2], with_heads=False).layers
 
     def fail(module, arguments):
         if len(arguments[0]) > 2:
             raise torch.OutOfMemoryError
 
-    model.anatomy.blocks[1].register_forward_pre_hook(fail)
-    assert_close(capture(model.network, model.anatomy, text, [0, 2], with_heads=False).layers, expected)
+    model.spec.blocks[1].register_forward_pre_hook(fail)
+    assert_close(capture(model.network, model.spec, text, [0, 2], with_heads=False).layers, expected)
 
 
 def test_a_budget_holds_the_logits_of_an_ablation(pretend, run):
@@ -209,27 +209,27 @@ def test_a_budget_holds_the_logits_of_an_ablation(pretend, run):
 
 def test_a_small_card_keeps_the_activations_on_the_host(run, on_cpu, leave, monkeypatch):
     places, expected = set(), on_cpu()
-    before(monkeypatch, MemoryShelf, "put", lambda shelf, *_: places.add(shelf.device.type))
+    before(monkeypatch, MemoryStore, "put", lambda store, *_: places.add(store.device.type))
     leave(1_000_000, known=True)
     assert_same_scores(run().table, expected)
     assert places == {"cpu"}
 
 
-@pytest.mark.parametrize("shelf", [MemoryShelf, ScratchShelf])
-def test_memory_lost_among_the_fits_costs_no_finished_one(shelf, run, on_cpu, leave, monkeypatch):
-    fitted, spilled, probe_grid = [], [], Workbench.probe
+@pytest.mark.parametrize("store", [MemoryStore, ScratchStore])
+def test_memory_lost_among_the_fits_costs_no_finished_one(store, run, on_cpu, leave, monkeypatch):
+    fitted, spilled, probe_grid = [], [], Study.probe
 
-    def probe_and_lose_memory(bench, task, grid):
-        fit = probe_grid(bench, task, grid)
+    def probe_and_lose_memory(study, task, grid):
+        fit = probe_grid(study, task, grid)
         fitted.extend(grid.cells)
         if len(fitted) == len(grid.cells):
             leave(-grid.values.nbytes)
         return fit
 
     expected = on_cpu()
-    monkeypatch.setattr(Workbench, "probe", probe_and_lose_memory)
-    monkeypatch.setattr(budget.Budget, "fits_on_host", lambda *_: shelf is MemoryShelf)
-    before(monkeypatch, shelf, "put", lambda own, *_: spilled.append(own.device.type == "cpu"))
+    monkeypatch.setattr(Study, "probe", probe_and_lose_memory)
+    monkeypatch.setattr(budget.Budget, "fits_on_host", lambda *_: store is MemoryStore)
+    before(monkeypatch, store, "put", lambda own, *_: spilled.append(own.device.type == "cpu"))
     assert_same_scores(run().table, expected)
     assert (len(fitted), len(set(fitted)), any(spilled)) == (9, 9, True)
 
@@ -237,14 +237,14 @@ def test_memory_lost_among_the_fits_costs_no_finished_one(shelf, run, on_cpu, le
 def test_memory_lost_before_the_text_is_read_makes_the_batches_smaller(run, on_cpu, leave, monkeypatch):
     expected = on_cpu()
     once = cache(partial(leave, 1_200_000))
-    before(monkeypatch, MemoryShelf, "holds", lambda *_: once())
+    before(monkeypatch, MemoryStore, "holds", lambda *_: once())
     assert_same_scores(run().table, expected)
 
 
 def test_a_layer_that_the_card_has_no_room_for_is_fitted_on_the_host(run, on_cpu, leave, monkeypatch):
     expected = on_cpu()
     monkeypatch.setattr(budget.Budget, "place_for", lambda *_: None)
-    before(monkeypatch, Archive, "serve", lambda *_: leave(100_000))
+    before(monkeypatch, ActivationLoader, "serve", lambda *_: leave(100_000))
     report = run(backend="triton")
     assert_same_scores(report.table, expected)
     assert any("fitted on the CPU, at layers: 0, 1, 2" in note for note in report.notes)

@@ -21,14 +21,14 @@ WAYS = {
 
 
 def recorded(step, most_bytes=2**20):
-    tape = OpGraph(most_bytes)
-    with tape.recording():
+    graph = OpGraph(most_bytes)
+    with graph.recording():
         step()
-    return tape
+    return graph
 
 
-def test_a_tape_does_what_the_step_would():
-    def run(taped):
+def test_a_graph_does_what_the_step_would():
+    def run(replayed):
         state = torch.linspace(-1, 1, 6).view(2, 3)
 
         def step():
@@ -37,12 +37,12 @@ def test_a_tape_does_what_the_step_would():
             (gradient,) = torch.autograd.grad(loss, leaf)
             state.sub_(gradient.T.clone().t_() * 0.1).add_(state.topk(1).values, alpha=0.01)
 
-        repeat = recorded(step).play if taped else step() or step
+        repeat = recorded(step).play if replayed else step() or step
         for _ in range(4):
             repeat()
         return state
 
-    assert torch.equal(run(taped=True), run(taped=False))
+    assert torch.equal(run(replayed=True), run(replayed=False))
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_a_step_that_cannot_be_repeated_or_kept_is_not(step):
 )
 def test_replayed_steering_is_bit_for_bit_the_same(family, way, backend, monkeypatch):
     plays, play = [], OpGraph.play
-    monkeypatch.setattr(OpGraph, "play", lambda tape: plays.append(play(tape)))
+    monkeypatch.setattr(OpGraph, "play", lambda graph: plays.append(play(graph)))
 
     def generate():
         options = {"length": 10, "num_samples": 2, "stop_at_eos": False} | WAYS[way]
@@ -71,7 +71,7 @@ def test_replayed_steering_is_bit_for_bit_the_same(family, way, backend, monkeyp
     replayed = generate()
     assert len(plays) >= 6
     plays.clear()
-    monkeypatch.setattr(fused, "_LONGEST_TAPE", 0)
+    monkeypatch.setattr(fused, "_MAX_OP_GRAPH_BYTES", 0)
     assert (replayed, plays) == (generate(), [])
 
 

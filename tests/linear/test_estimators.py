@@ -100,11 +100,11 @@ LAYOUTS = {
 
 @BOTH
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_grid_read_in_slabs_gives_the_same_answer(kind, layout, monkeypatch):
+def test_a_grid_read_in_blocks_gives_the_same_answer(kind, layout, monkeypatch):
     dtype, arrange = LAYOUTS[layout]
     features = arrange((X * 3).clip(0).astype(dtype))
     expected = kind(0.1, "torch").fit(features.astype("f4", order="C"), Y)
-    monkeypatch.setattr("lingprobe.linear.arrays._MOST_NUMBERS_COPIED", 1000)
+    monkeypatch.setattr("lingprobe.linear.arrays._MAX_NUMBERS_COPIED", 1000)
     probe = kind(0.1, "torch").fit(features, Y)
     numpy.testing.assert_allclose(probe.coef_, expected.coef_, atol=1e-4)
     numpy.testing.assert_allclose(probe.predict(features), expected.predict(features), atol=1e-3)

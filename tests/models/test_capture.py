@@ -33,8 +33,8 @@ def sentence_of(text):
 
 def run(model, tokenizer, sentences, pool="last", layers=(0, 1, 2), dtype=None, **options):
     opened = open_model((model, tokenizer), dtype=dtype)
-    text = encode(sentences, tokenizer, opened.anatomy, pool)
-    return capture(opened.network, opened.anatomy, text, layers, **options), text
+    text = encode(sentences, tokenizer, opened.spec, pool)
+    return capture(opened.network, opened.spec, text, layers, **options), text
 
 
 @FAMILIES
@@ -173,8 +173,8 @@ def test_each_text_gets_the_states_that_the_model_gives_it_alone(family, options
     model, tokenizer = other_family(family, **options), tiny_tokenizer("bert")
     if hook:
         model.layers[0].mlp.register_forward_hook(hook)
-    anatomy, layer = open_model((model, tokenizer)).anatomy, model.config.num_hidden_layers - 1
-    assert (anatomy.causal, anatomy.batching) == (causal, batching)
+    spec, layer = open_model((model, tokenizer)).spec, model.config.num_hidden_layers - 1
+    assert (spec.causal, spec.batching) == (causal, batching)
     found, text = run(model, tokenizer, sample_sentences()[:8], layers=[0, layer])
     for token_ids, rows, spans in text.windows:
         with torch.no_grad():
@@ -185,8 +185,8 @@ def test_each_text_gets_the_states_that_the_model_gives_it_alone(family, options
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
 def test_rounding_is_not_taken_for_a_dependence(family):
-    anatomy = open_model((tiny_model(family), tiny_tokenizer(family)), dtype="bf16").anatomy
-    assert (anatomy.causal, anatomy.batching) == (family in CAUSAL, "padded")
+    spec = open_model((tiny_model(family), tiny_tokenizer(family)), dtype="bf16").spec
+    assert (spec.causal, spec.batching) == (family in CAUSAL, "padded")
 
 
 def test_a_change_deep_down_counts_only_if_the_padding_causes_it():
@@ -197,7 +197,7 @@ def test_a_change_deep_down_counts_only_if_the_padding_causes_it():
     for hook, batching in (sway, "padded"), (add_the_next_token, "unpadded"):
         model = other_family("llama", num_hidden_layers=3, initializer_range=0.3)
         model.layers[2].mlp.register_forward_hook(hook)
-        assert open_model((model, tiny_tokenizer())).anatomy.batching == batching
+        assert open_model((model, tiny_tokenizer())).spec.batching == batching
 
 
 def test_a_hybrid_model_gives_its_layers_but_no_heads(treebank):
@@ -243,11 +243,11 @@ def test_activations_that_cannot_fit_are_refused_at_once(monkeypatch):
 def test_texts_that_start_alike_share_their_work(family):
     texts = [sentence_of(text) for text in ("The dog ran home .", "The dog sat .", "A dog sat .", "The dog sat .")]
     opened = open_model((tiny_model(family), tiny_tokenizer()))
-    text, rows = encode(texts * 3, opened.tokenizer, opened.anatomy, "every"), []
-    plain = capture(opened.network, replace(opened.anatomy, tokenwise=[]), text, [1, 2])
-    inner = next(opened.anatomy.blocks[0].mlp.children())
+    text, rows = encode(texts * 3, opened.tokenizer, opened.spec, "every"), []
+    plain = capture(opened.network, replace(opened.spec, tokenwise=[]), text, [1, 2])
+    inner = next(opened.spec.blocks[0].mlp.children())
     inner.register_forward_hook(lambda module, inputs, output: rows.append(output.shape[:-1].numel()))
-    shared = capture(opened.network, opened.anatomy, text, [1, 2])
+    shared = capture(opened.network, opened.spec, text, [1, 2])
     assert_close((shared.layers, shared.heads), (plain.layers, plain.heads), rtol=1e-4, atol=1e-4)
     distinct = len({tuple(ids[: end + 1]) for ids, _, _ in text.windows for end in range(len(ids))})
     assert rows == [-(-distinct // 32) * 32]  # rounded up, so that the products have few shapes
@@ -270,5 +270,5 @@ def test_a_llama_that_looks_both_ways_shares_nothing():
     model = tiny_model("llama")
     for block in model.model.layers:
         block.self_attn.is_causal = False
-    assert open_model((tiny_model("llama"), tiny_tokenizer())).anatomy.tokenwise
-    assert not open_model((model, tiny_tokenizer())).anatomy.tokenwise
+    assert open_model((tiny_model("llama"), tiny_tokenizer())).spec.tokenwise
+    assert not open_model((model, tiny_tokenizer())).spec.tokenwise

@@ -21,7 +21,7 @@ from lingprobe import Sample, Steerer, probe
 from lingprobe.cli.main import main
 from lingprobe.data import open_sentences
 from lingprobe.data.conllu import read_conllu
-from lingprobe.models.spec import find_anatomy
+from lingprobe.models.spec import find_model_spec
 from lingprobe.models.tokenization import encode
 from lingprobe.probing.probes import read_probes
 from lingprobe.steering.evaluation import Classifier
@@ -45,7 +45,7 @@ BYTE_LEVEL = ["openai-community/gpt2", "FacebookAI/roberta-base", "HuggingFaceTB
 
 def spelled(tokenizer, sentence, family):
     """Each word that has a row, with what its tokens spell; and all of the model's input."""
-    (window,) = (text := encode([sentence], tokenizer, find_anatomy(tiny_model(family).base_model), "mean")).windows
+    (window,) = (text := encode([sentence], tokenizer, find_model_spec(tiny_model(family).base_model), "mean")).windows
     tokens = [window.token_ids[span.start : span.stop] for span in window.spans]
     return {
         source.word.form: tokenizer.decode(own).strip() for source, own in zip(text.sources, tokens, strict=True)
@@ -175,7 +175,7 @@ def test_one_text_in_a_hundred_is_of_the_rare_class(tmp_path):
     train, expected = scikit_learns_scores(model, files, True, "mean", 1e-3)
     report.probes.save(tmp_path / "probes")
     grid, is_usual = read_probes(tmp_path / "probes").grids["label"][0], torch.arange(1000) % 100 > 0
-    reached = softmax_objective(train, is_usual, grid.slopes[1], grid.intercepts()[1], float(grid.l2[1]))
+    reached = softmax_objective(train, is_usual, grid.coef[1], grid.uncentred_intercept()[1], float(grid.l2[1]))
     assert reached < softmax_optimum(train, is_usual, float(grid.l2[1])) + 1e-4
     assert scores(probe((model, tiny_tokenizer()), *files, layers=[1], l2=1e-3), "layer == 1") == pytest.approx(
         expected

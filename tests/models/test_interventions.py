@@ -48,8 +48,8 @@ def test_ablating_a_head_equals_zeroing_its_part_of_the_output_projection(family
     model, tokenizer, sentences = tiny_model(family), tiny_tokenizer(family), sample_sentences()[:5]
     expected, text = run(without(model, (1, 2)), tokenizer, sentences)
     opened = open_model((model, tokenizer), with_loss=True)
-    with replacing(opened.anatomy, Head(1, 2), torch.zeros(())):
-        ablated = capture(opened.network, opened.anatomy, text, [0, 1, 2])
+    with replacing(opened.spec, Head(1, 2), torch.zeros(())):
+        ablated = capture(opened.network, opened.spec, text, [0, 1, 2])
     assert_close((ablated.layers, ablated.heads[:, 1]), (expected.layers, expected.heads[:, 1]))
     assert not ablated.heads[:, 0, 1].any()
     assert not torch.allclose(ablated.layers, run(model, tokenizer, sentences)[0].layers)
@@ -60,9 +60,9 @@ def test_ablating_a_head_equals_zeroing_its_part_of_the_output_projection(family
 def test_variants_reuse_the_layers_below_the_cut(family):
     model, tokenizer, sentences = tiny_model(family), tiny_tokenizer(family), sample_sentences()[:5]
     opened, calls = open_model((model, tokenizer), with_loss=True), []
-    opened.anatomy.projections[0].register_forward_hook(lambda *arguments: calls.append(1))
-    edits = [lambda batch, head=head: replacing(opened.anatomy, Head(2, head), torch.zeros(())) for head in (1, 3)]
-    text = encode(sentences, tokenizer, opened.anatomy, "mean")
+    opened.spec.projections[0].register_forward_hook(lambda *arguments: calls.append(1))
+    edits = [lambda batch, head=head: replacing(opened.spec, Head(2, head), torch.zeros(())) for head in (1, 3)]
+    text = encode(sentences, tokenizer, opened.spec, "mean")
     found = run_variants(opened, text, [*edits, lambda batch: nullcontext()], 2, [2], opened.loss, lambda rows: None)
     assert len(calls) == 1
     for layers, changed in zip(found.layers.unbind(1), [[(2, 1)], [(2, 3)], []], strict=True):
@@ -96,7 +96,7 @@ def test_mean_ablation_uses_the_mean_over_training_tokens(treebank):
         for sentence in sentences:
             model(torch.tensor([[0, *tokenizer(sentence.text).input_ids]]))
     mean, opened = torch.cat(seen).mean(0).view(3, -1), open_model((model, tokenizer))
-    text = encode(sentences, tokenizer, opened.anatomy, "last")
+    text = encode(sentences, tokenizer, opened.spec, "last")
     tokens = sum(len(window.token_ids) for window in text.windows)
     assert_close(summed_outputs(opened, text.windows, [1], lambda rows: None)[0].float() / tokens, mean)
     cut = without(model, (1, 2))

@@ -66,7 +66,7 @@ def test_code_around_the_body_acts(change, with_loss):
     (found,) = span_states(opened, [1], TOKENS, EACH)
     assert_close(found, first_layer(model, **inputs), atol=1e-4, rtol=1e-4)
     assert not torch.allclose(found, before, atol=0.1)
-    assert opened.with_random_weights(1).anatomy.heads == opened.anatomy.heads
+    assert opened.with_random_weights(1).spec.heads == opened.spec.heads
     if with_loss:
         loss = torch.nn.functional.cross_entropy(model(**inputs).logits[0, :-1], inputs["input_ids"][0, 1:])
         batch = Batch.of([Window(TOKENS, [0], EACH[:1])], opened.network.device)
@@ -79,9 +79,9 @@ def test_an_encoder_gets_its_mask_through_a_wrapper_that_takes_none():
     for forward in inner, lambda input_ids: inner(input_ids):
         model.forward = forward
         opened = open_model((model, tokenizer))
-        text = encode(sample_sentences()[:5], tokenizer, opened.anatomy, "last")
-        found.append(capture(opened.network, opened.anatomy, text, [2]).layers)
-        assert opened.anatomy.batching == "padded"
+        text = encode(sample_sentences()[:5], tokenizer, opened.spec, "last")
+        found.append(capture(opened.network, opened.spec, text, [2]).layers)
+        assert opened.spec.batching == "padded"
     assert_close(*found)
 
 

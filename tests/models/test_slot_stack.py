@@ -72,11 +72,11 @@ def test_layers_are_slots_and_an_ablation_reaches_the_later_ones(toy_spacy):
     def slots():
         return torch.stack(own.run(x, keep_slots=True)[1], dim=2).flatten(0, 1)[kept].detach()
 
-    found = capture(model.network, model.anatomy, text, range(4))
+    found = capture(model.network, model.spec, text, range(4))
     assert_close((found.layers, found.heads[:, 1, 2]), (slots(), slots()[:, 2, 32:48]))
     own.atts[0].inputs.weight.data[128 + 16 : 128 + 32] = own.atts[0].inputs.bias.data[128 + 16 : 128 + 32] = 0
-    with replacing(model.anatomy, Head(1, 2), torch.zeros(())):
-        assert_close(capture(model.network, model.anatomy, text, range(4)).layers, slots())
+    with replacing(model.spec, Head(1, 2), torch.zeros(())):
+        assert_close(capture(model.network, model.spec, text, range(4)).layers, slots())
     assert not torch.allclose(found.layers[:, 3], slots()[:, 3], atol=1e-3)
 
 

@@ -39,7 +39,7 @@ def test_a_chat_model_does_not_start_with_a_turn(hub):
 
 
 def read_as(model, tokenizer, text):
-    encoded = encode([whole_text(text)], tokenizer, open_model((model, tokenizer)).anatomy, "mean")
+    encoded = encode([whole_text(text)], tokenizer, open_model((model, tokenizer)).spec, "mean")
     return [window.token_ids for window in encoded.windows]
 
 

@@ -11,7 +11,7 @@ from tiny_steering import GREEDY, PROMPT, WORDS, tiny_steerer, token_ids
 from torch.testing import assert_close
 
 from lingprobe import InputError
-from lingprobe.steering.attributes import Spelling
+from lingprobe.steering.attributes import EncodedEntry
 from lingprobe.steering.bags import TOPICS, entry_pattern, read_bags
 from lingprobe.steering.methods import BagTracker
 
@@ -71,10 +71,10 @@ def test_entries_are_found_whole():
 )
 def test_the_tracker_agrees_with_string_matching(entries, prompt, text):
     bag = [
-        Spelling(tokens, [number + step / 8 + 1 for step in range(len(tokens))])
+        EncodedEntry(tokens, [number + step / 8 + 1 for step in range(len(tokens))])
         for number, tokens in enumerate(entries)
     ]
-    tracker = BagTracker([[Spelling((7,), [1.0])], bag], False, 1, torch.device("cpu"))
+    tracker = BagTracker([[EncodedEntry((7,), [1.0])], bag], False, 1, torch.device("cpu"))
     tracker.begin([prompt])
     for end, token in enumerate(text, start=len(prompt) + 1):
         completed = any(tuple(prompt + text)[:end][-len(tokens) :] == tokens for tokens in entries)
@@ -89,7 +89,7 @@ def test_the_tracker_agrees_with_string_matching(entries, prompt, text):
 
 
 def test_used_entries_ease_off_and_begun_ones_come_first():
-    tracker = BagTracker([[Spelling((0,), [1.0]), Spelling((1, 2), [0.5, 1.0])]], False, 1, torch.device("cpu"))
+    tracker = BagTracker([[EncodedEntry((0,), [1.0]), EncodedEntry((1, 2), [0.5, 1.0])]], False, 1, torch.device("cpu"))
 
     def weights_after(token, probabilities):
         tracker.follow(torch.tensor([token]))

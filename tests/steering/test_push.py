@@ -40,7 +40,9 @@ def test_no_step_is_no_push():
 
 def pieces(tokens):
     steerer = tiny_steerer()
-    return steerer._speller.pieces([0], tokens, steerer.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+    return steerer._bag_encoder.pieces(
+        [0], tokens, steerer.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+    )
 
 
 def test_a_character_of_several_tokens_goes_to_the_last():

@@ -91,14 +91,14 @@ def rate(samples, entries):
 
 
 def test_a_topic_brings_related_words(real):
-    related = real._thesaurus.related(dict.fromkeys(OCEAN, 1), {"sea": 1})
+    related = real._related_words.related(dict.fromkeys(OCEAN, 1), {"sea": 1})
     assert len({"ships", "boat", "waters", "beach", "shore", "oceans", "islands"} & set(related)) >= 4
     assert not {"sea", *OCEAN} & set(related)
-    assert not real._thesaurus.related(dict.fromkeys(OCEAN[:3], 1), {})
+    assert not real._related_words.related(dict.fromkeys(OCEAN[:3], 1), {})
 
 
 def test_the_start_of_other_words_counts_for_little(real):
-    imp, dragon, egg = real._speller.spell({"imp": 1, "dragon": 1, "egg!": 1}, any_case=False, whole_words=True)
+    imp, dragon, egg = real._bag_encoder.encode({"imp": 1, "dragon": 1, "egg!": 1}, any_case=False, whole_words=True)
     assert imp.weights[-1] < 0.1 < 0.5 < dragon.weights[-1] < egg.weights[-1] == 1
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lingprobe.decoding.decoder import Decoder, Step
 from lingprobe.decoding.kv_cache import KVCache, WindowGradient
-from lingprobe.steering.attributes import Attributes, Spelling
+from lingprobe.steering.attributes import Attributes, EncodedEntry
 from lingprobe.steering.settings import Settings
 from lingprobe_kernels import HOST, Bags, StepRule, widest_float
 
@@ -78,7 +78,7 @@ class BagTracker:
     """
 
     def __init__(
-        self, bags: Sequence[Sequence[Spelling]], avoid_last: bool, samples: int, device: torch.device
+        self, bags: Sequence[Sequence[EncodedEntry]], avoid_last: bool, samples: int, device: torch.device
     ) -> None:
         places = [
             {token: place for place, token in enumerate(sorted({token for entry in bag for token in entry.tokens}))}

@@ -19,13 +19,13 @@ from lingprobe_kernels import widest_float
 _FIRST_PRESSURE, _FIRST_CLIMB = 0.7, 1.06
 _EASED_PRESSURE, _EASED_CLIMB = 0.3, 1.02
 _RELATED_PRESSURE, _RELATED_CLIMB = 0.3, 1.02
-_HIGHEST_PRESSURE, _AVOIDING_PRESSURE = 5.0, 3.0
+_MAX_PRESSURE, _AVOIDING_PRESSURE = 5.0, 3.0
 _FINISHING_PRESSURE = 5.0
 _WORTH_OF_AN_ENTRY = 5.0  # nats of divergence, for each unit of pressure
 _BAG_BUDGET, _HEAD_BUDGET = 0.1, 0.2  # nats of divergence that any token may have
 _HEAD_LIFT = 8.0  # standard deviations
 _HEAD_UPKEEP = 0.04  # the share of a missing lift that each step after the first makes up
-_LONGEST_STEP = 30.0  # in units of the cache's own spread
+_MAX_STEP = 30.0  # in units of the cache's own spread
 
 _CANDIDATES = 128
 _SHARES = 33
@@ -61,7 +61,7 @@ class StrengthRule(Perturbation):
     def follow(self, tokens: Tensor) -> None:
         used = self.tracker.follow(tokens)
         self._climb.masked_fill_(used, _EASED_CLIMB)
-        self._pressure.mul_(self._climb).clamp_max_(_HIGHEST_PRESSURE).masked_fill_(used, _EASED_PRESSURE)
+        self._pressure.mul_(self._climb).clamp_max_(_MAX_PRESSURE).masked_fill_(used, _EASED_PRESSURE)
 
     def iterate(self, steered: Step, plain: Plain) -> Tensor:
         loss, drop = torch.zeros_like(self.norms[0]), torch.zeros_like(self.norms[0])
@@ -100,7 +100,7 @@ class StrengthRule(Perturbation):
         self._step()  # only measures the norms
         # Of each layer's step, at a size of 1.
         lengths = self.norms.to(widest_float(drop.device)) ** (1 - self._settings.gamma)
-        sizes = torch.minimum(drop / (lengths * self.norms).sum(0), _LONGEST_STEP / lengths.norm(dim=0))
+        sizes = torch.minimum(drop / (lengths * self.norms).sum(0), _MAX_STEP / lengths.norm(dim=0))
         self._rule.stepsizes.copy_(sizes.clamp_max(torch.finfo(torch.float32).max).nan_to_num(0.0))
         self._step()
 
