@@ -48,6 +48,8 @@ class Resources(NamedTuple):
 
 
 class ActivationLoader:
+    """Decides where a text's activations are kept, fills that store with `read`, and hands them out with `serve`."""
+
     def __init__(self, model: LanguageModel, text: EncodedText, training_rows: int, resources: Resources) -> None:
         self.world, self.chunks = resources.world, list(cut_into_chunks(text.windows, training_rows))
         self._model, self._memory, self._root = model, resources.memory, resources.cache

@@ -43,6 +43,8 @@ CHUNK_TOKENS = _BATCH_TOKENS * _BATCHES
 
 
 class ActivationStore(ABC):
+    """For each chunk of text and each site, a tensor [spans, width]."""
+
     device = HOST  # where `put` is best given its states
 
     @abstractmethod

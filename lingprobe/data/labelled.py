@@ -81,7 +81,7 @@ def read_labelled(path: str | Path) -> list[LabelledText]:
             f"{path} seems to hold sentences with one tagged word on each line, and each word would be read without "
             "its sentence; convert it to CoNLL-U, or remove the blank lines if the words are texts of their own"
         )
-    if doubt := _doubt(texts, records[0].cells[text_column] if columns else None):
+    if doubt := _column_problem(texts, records[0].cells[text_column] if columns else None):
         raise InputError(f"{path} {doubt}")
     return texts
 
@@ -158,7 +158,7 @@ def _are_tagged_words(texts: list[LabelledText], body: list[_Record], lines: lis
     return mixed >= max(_MIN_SENTENCES, len(blocks) / 10) and len(texts) <= _MAX_SENTENCE_WORDS * len(blocks)
 
 
-def _doubt(texts: list[LabelledText], text_heading: str | None) -> str | None:
+def _column_problem(texts: list[LabelledText], text_heading: str | None) -> str | None:
     """Why the columns may not be what they were taken for."""
     counts, (first, *others) = Counter(own.label for own in texts), texts
     if text_heading is None and len(counts) > 2 * len({own.text for own in texts}):

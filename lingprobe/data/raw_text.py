@@ -86,7 +86,7 @@ class Annotator:
         for document in self._pipeline.pipe(texts, batch_size=batch_size):
             spans = document.sents if document.has_annotation("SENT_START") else [document[:]]
             parsed = document.has_annotation("DEP")
-            yield [(span.start_char, _sentence(span, parsed)) for span in spans if len(span)]
+            yield [(span.start_char, _spacy_sentence(span, parsed)) for span in spans if len(span)]
 
 
 def _load_pipeline(name: str) -> Any:
@@ -104,7 +104,7 @@ def _load_pipeline(name: str) -> Any:
         ) from error
 
 
-def _sentence(span: Any, parsed: bool) -> Sentence:
+def _spacy_sentence(span: Any, parsed: bool) -> Sentence:
     words = []
     for token in span:
         start = token.idx - span.start_char

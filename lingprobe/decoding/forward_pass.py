@@ -125,10 +125,10 @@ def require_own_output(plain: ForwardPass, length: int) -> None:
     tokens = trial_tokens(model, length)[None]
     try:
         with in_fp32(model), nullcontext() if plain.is_customised else _short_window(model.config):
-            found, expected = _decoded(plain, tokens), _own(plain, tokens)
+            found, expected = _decoded_log_probabilities(plain, tokens), _own_log_probabilities(plain, tokens)
             error = distance(found, expected)
             # A hook that adds noise does not agree with itself either.
-            is_wrong = error > TOLERANCE and error > 3 * distance(_own(plain, tokens), expected)
+            is_wrong = error > TOLERANCE and error > 3 * distance(_own_log_probabilities(plain, tokens), expected)
     except (InputError, torch.OutOfMemoryError):
         raise
     except Exception as failure:  # a user's code can raise anything
@@ -162,7 +162,7 @@ def in_fp32(model: Any) -> Iterator[None]:
         yield
 
 
-def _own(plain: ForwardPass, tokens: Tensor) -> Tensor:
+def _own_log_probabilities(plain: ForwardPass, tokens: Tensor) -> Tensor:
     last = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(plain.model.forward).parameters else {}
     mask = torch.ones_like(tokens)
     with plain.own_attention():
@@ -170,7 +170,7 @@ def _own(plain: ForwardPass, tokens: Tensor) -> Tensor:
     return _log_probabilities(output.logits)
 
 
-def _decoded(plain: ForwardPass, tokens: Tensor) -> Tensor:
+def _decoded_log_probabilities(plain: ForwardPass, tokens: Tensor) -> Tensor:
     earlier: dict[int, Tensor] = {}
     positions = torch.arange(tokens.shape[1], device=tokens.device)
 

@@ -48,9 +48,8 @@ class InputGrid:
 
     def fit(self, solver: Callable[[Features], ProbeGrid], rows: Tensor, weights: Tensor | None) -> ProbeGrid:
         rows, weights = rows.to(self.device), None if weights is None else weights.to(self.device)
-        return ProbeGrid.join(
-            [solver(Features(features.values, rows, weights)) for features in _feature_blocks(self._array)]
-        )
+        blocks = _feature_blocks(self._array)
+        return ProbeGrid.join([solver(Features(features.values, rows, weights)) for features in blocks])
 
     def apply(self, probes: ProbeGrid, method: Callable[[ProbeGrid, Features, str], Tensor], backend: str) -> Tensor:
         """`method` gives [rows, cells, ...]."""

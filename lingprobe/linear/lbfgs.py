@@ -171,10 +171,10 @@ class SoftmaxProblem(PerCell):
 
     def weights(self, point: Tensor) -> Tensor:
         """[cells, classes, width + 1], for the standardised features."""
-        return _turn(point, self.basis.vectors)
+        return _change_basis(point, self.basis.vectors)
 
     def point(self, weights: Tensor) -> Tensor:
-        return _turn(weights, self.basis.coordinates)
+        return _change_basis(weights, self.basis.coordinates)
 
     def loss(self, point: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
         """With its gradient. `cells` are the problem's own, with -1 for those that are no longer wanted."""
@@ -188,7 +188,7 @@ class SoftmaxProblem(PerCell):
         return self.operations.margins(self.data.design, self.data.labels, self.weights(point), self.cells)
 
 
-def _turn(weights: Tensor, turn: Callable[[Tensor], Tensor]) -> Tensor:
+def _change_basis(weights: Tensor, turn: Callable[[Tensor], Tensor]) -> Tensor:
     return torch.cat([turn(weights[..., :-1]), weights[..., -1:]], dim=2)
 
 

@@ -35,7 +35,7 @@ Watcher = Callable[[Tensor], None]  # shown the states of a batch, [windows, len
 
 Result = TypeVar("Result")
 
-_IGNORED = -100  # cross_entropy's own mark for a position with no target
+_NO_TARGET = -100  # cross_entropy's own mark for a position with no target
 # A CPU is fastest while a batch's activations stay in cache. On a GPU, a larger batch would only add padding.
 CPU_BATCH_TOKENS, _MAX_GPU_TOKENS, _MAX_GPU_BYTES = 1024, 2**16, 6 * 2**30
 # What a block holds for a token at its fullest, in a gated MLP, as a multiple of the layer's width.
@@ -46,9 +46,9 @@ _without_cudnn = shared_by_threads(
     partial(sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 )
 
-_MIN_PIECES = 16
+_MIN_LOSS_PIECES = 16
 
-_ROW_STEP = 32
+_DISTINCT_ROWS_STEP = 32
 
 
 def capture(
@@ -262,8 +262,8 @@ class Batch:
 
     def next_tokens(self) -> Tensor:
         """What a language model should predict at each position."""
-        following = self.token_ids.masked_fill(self.mask == 0, _IGNORED)[:, 1:]
-        return torch.nn.functional.pad(following, (0, 1), value=_IGNORED)
+        following = self.token_ids.masked_fill(self.mask == 0, _NO_TARGET)[:, 1:]
+        return torch.nn.functional.pad(following, (0, 1), value=_NO_TARGET)
 
 
 def bytes_per_token(model: Any, spec: ModelSpec, windows: Sequence[Window]) -> int:
@@ -320,7 +320,7 @@ def logit_bytes(vocabulary: int, dtype: torch.dtype) -> int:
 def summed_cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
     # In pieces, so that the log-probabilities are never a second array of the logits' size.
     dtype, truth = torch.promote_types(logits.dtype, torch.float32), batch.next_tokens().to(logits.device)
-    step = max(min(piece_size(logits.device) // logits.shape[2], truth.numel() // _MIN_PIECES), 1)
+    step = max(min(piece_size(logits.device) // logits.shape[2], truth.numel() // _MIN_LOSS_PIECES), 1)
     pieces = zip(logits.flatten(0, 1).split(step), truth.flatten().split(step), strict=True)
     losses = torch.cat([functional.cross_entropy(own.to(dtype), tokens, reduction="none") for own, tokens in pieces])
     return losses.view_as(truth).sum(1, dtype=widest_float(losses.device))
@@ -354,7 +354,7 @@ def _distinct_starts(texts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
             if start == len(firsts):
                 firsts.append(position)
     # oneDNN compiles, and keeps, about 400 KB of code for each number of rows. Nothing reads the added ones.
-    firsts += [0] * (-len(firsts) % _ROW_STEP)
+    firsts += [0] * (-len(firsts) % _DISTINCT_ROWS_STEP)
     return torch.tensor(firsts, device=HOST), torch.tensor(numbers, device=HOST)
 
 

@@ -30,13 +30,13 @@ from lingprobe.utils.devices import download_together
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import full_precision
 
-_STRETCHES = 32
+_TRIAL_SPANS = 32
 _IGNORED_CONFIG_KEYS = ("_name_or_path", "transformers_version", "architectures", "dtype")
 _digests: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
 
 # These are part of the stored formats.
-_TOKENS, _MAX_VOCABULARY, _WHOLE, _CENTRED = 16, 4096, 16, 32
-_TEXT = re.compile(r"([1-9][0-9]{0,3}):([0-9]{1,2}):(-?[0-9]{1,3}):([\w-]{128})", re.ASCII)
+_SIGNATURE_TOKENS, _MAX_VOCABULARY, _WHOLE, _CENTRED = 16, 4096, 16, 32
+_SIGNATURE_PATTERN = re.compile(r"([1-9][0-9]{0,3}):([0-9]{1,2}):(-?[0-9]{1,3}):([\w-]{128})", re.ASCII)
 
 # As shares of the states' size. Weights that were rounded to 16 bits move them by about 0.01, and one other block
 # by 0.5 or more. Arithmetic in bf16 moves them by up to 4 of its steps before centring, and on Pythia by 0.3 after.
@@ -74,7 +74,7 @@ def _digests_of(*networks: Any) -> list[str]:
 def long_trial_states(model: LanguageModel, longest_window: int) -> Tensor:
     """The last layer's mean over each stretch of a fixed input that is at least as long: [stretches, width]."""
     count = min(1 << (longest_window - 1).bit_length(), model.spec.positions or sys.maxsize)
-    step = -(-count // _STRETCHES)
+    step = -(-count // _TRIAL_SPANS)
     spans = [range(start, min(start + step, count)) for start in range(0, count, step)]
     return span_states(model, [len(model.spec.blocks)], [32 + place * 37 % 211 for place in range(count)], spans)[0]
 
@@ -129,14 +129,14 @@ class Signature:
     @classmethod
     def of(cls, states: Tensor, vocabulary: int, dtype: torch.dtype) -> "Signature":
         # The first token's state is huge in many models, and says little.
-        rows = states.cpu().double().nan_to_num(0, 0, 0).flatten(0, -2).numpy()[1 - _TOKENS :]
+        rows = states.cpu().double().nan_to_num(0, 0, 0).flatten(0, -2).numpy()[1 - _SIGNATURE_TOKENS :]
         sums = numpy.concatenate([_random_sums(rows, _WHOLE), _random_sums(rows - rows.mean(0), _CENTRED)])
         exponent, bits = int(numpy.frexp(abs(sums).max())[1]), round(-numpy.log2(torch.finfo(dtype).eps))
         return cls(vocabulary, bits, exponent, numpy.ldexp(sums, -exponent).astype("<f2").tobytes())
 
     @classmethod
     def parse(cls, text: object) -> "Signature":
-        if not (isinstance(text, str) and (match := _TEXT.fullmatch(text))):
+        if not (isinstance(text, str) and (match := _SIGNATURE_PATTERN.fullmatch(text))):
             raise InputError(f"{text!r} is not a model's signature; copy it whole from the report's page")
         return cls(int(match[1]), int(match[2]), int(match[3]), base64.urlsafe_b64decode(match[4]))
 
@@ -202,7 +202,8 @@ def decoder_signature(decoder: _Decoder, like: Signature | None = None) -> Signa
 def _signature_input(vocabulary: int, positions: int | None, like: Signature | None) -> tuple[int, list[int]]:
     """Common tokens: a vocabulary's first few hundred are often bytes or spares, which training hardly touches."""
     vocabulary = min(vocabulary, _MAX_VOCABULARY if like is None else like.vocabulary)
-    return vocabulary, [(1000 + 193 * place) % vocabulary for place in range(min(_TOKENS, positions or _TOKENS))]
+    count = min(_SIGNATURE_TOKENS, positions or _SIGNATURE_TOKENS)
+    return vocabulary, [(1000 + 193 * place) % vocabulary for place in range(count)]
 
 
 def _random_sums(rows: numpy.ndarray, count: int) -> numpy.ndarray:

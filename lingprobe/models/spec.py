@@ -28,11 +28,13 @@ Batching = Literal["padded", "unpadded", "single"]
 
 # These tell their attention function everything that shapes it. Others may hide biases or masks that would be
 # lost without a trace, so a family is listed only once it is tested against its own attention.
-_FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
+_STEERABLE_FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """Where a model's layers and heads are, how large they are, and how its texts may be batched."""
+
     blocks: list[nn.Module]  # their outputs are the layers
     projections: list[nn.Module]
     width: int
@@ -95,14 +97,16 @@ def find_model_spec(model: Any) -> ModelSpec:
 
 
 def is_known_causal(config: Any) -> bool:
-    return config.model_type in _FAMILIES and not _attends_both_ways(config)
+    return config.model_type in _STEERABLE_FAMILIES and not _attends_both_ways(config)
 
 
 def require_steerable(config: Any) -> None:
     if _attends_both_ways(config):
         raise InputError("the model is configured for bidirectional attention, but steering takes a causal one")
     if not is_known_causal(config):
-        raise InputError(f"unsupported architecture {config.model_type}: steering takes causal {', '.join(_FAMILIES)}")
+        raise InputError(
+            f"unsupported architecture {config.model_type}: steering takes causal {', '.join(_STEERABLE_FAMILIES)}"
+        )
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         if (kind := parameters.get("rope_type")) in ("dynamic", "longrope"):

@@ -31,6 +31,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's fallback for a
 
 
 def encode(sentences: Sequence[Sentence], tokenizer: Any, spec: ModelSpec, pool: str) -> EncodedText:
+    """The windows that the model reads. `pool` says which of a word's tokens make its row."""
     text, copies = EncodedText(), first_copies(sentence.text for sentence in sentences)
     tokenized = _tokenize(sentences, tokenizer, spec)
     for number, (sentence, (tokens, frame)) in enumerate(zip(sentences, tokenized, strict=True)):

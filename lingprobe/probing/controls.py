@@ -26,17 +26,17 @@ from lingprobe.probing.tasks import Examples, Task
 from lingprobe_kernels import HOST, full_precision, linear, piece_size
 
 # Later positions and greater lengths are too rare to each have an entry.
-_LAST_POSITION = 50
+_MAX_POSITION = 50
 
 Key = Callable[[RowSource], Hashable]
-_COMMON: dict[str, Key] = {"majority": lambda source: None, "lookup": lambda source: source.type}
-_FOR_WORDS = _COMMON | {"position": lambda source: min(source.position, _LAST_POSITION)}
-_FOR_TEXTS = _COMMON | {"length": lambda source: min(len(source.word.form.split()), _LAST_POSITION)}
+_BASELINES: dict[str, Key] = {"majority": lambda source: None, "lookup": lambda source: source.type}
+_WORD_BASELINES = _BASELINES | {"position": lambda source: min(source.position, _MAX_POSITION)}
+_TEXT_BASELINES = _BASELINES | {"length": lambda source: min(len(source.word.form.split()), _MAX_POSITION)}
 
 # Identity is such a task already, and a whole text has no type that recurs.
 _WITHOUT_CONTROL_TASK = ("identity", "label")
 
-_BLOCK_ENDS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1.0)
+_CODE_BLOCK_ENDS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1.0)
 # A penalty that was chosen with the labels has to be sent too. It is one of fewer than 32.
 _PENALTY_BITS = 5
 
@@ -45,7 +45,7 @@ def baseline_scores(task: Task | TreeTask, bootstrap: Bootstrap) -> Iterator[Sco
     if isinstance(task, TreeTask):
         draws = {"chain": task.measure(chain, bootstrap)}
     else:
-        keys = _FOR_TEXTS if task.name == "label" else _FOR_WORDS
+        keys = _TEXT_BASELINES if task.name == "label" else _WORD_BASELINES
         draws = {name: task.measure(_predict_by_key(task, key)[:, None], bootstrap) for name, key in keys.items()}
     for name, own in draws.items():
         yield from Outcome([Cell()], own).scores(task.name, name)
@@ -73,10 +73,10 @@ def ceiling_scores(
         kinds[unknown] = kinds.max() + 1
     for task in tasks:
         if torch.isin(task.test_rows if isinstance(task, TreeTask) else task.test.rows, obscured).any():
-            yield from Outcome([Cell()], _best(task, kinds, bootstrap)).scores(task.name, "ceiling")
+            yield from Outcome([Cell()], _ceiling_draws(task, kinds, bootstrap)).scores(task.name, "ceiling")
 
 
-def _best(task: Task | TreeTask, kinds: Tensor, bootstrap: Bootstrap) -> dict[str, Tensor]:
+def _ceiling_draws(task: Task | TreeTask, kinds: Tensor, bootstrap: Bootstrap) -> dict[str, Tensor]:
     """The main metric's draws. The best answers for it need not be the best for the others."""
     if isinstance(task, TreeTask):
         return {"uuas": task.ceiling(kinds, bootstrap)}
@@ -173,9 +173,8 @@ def _projected_outcome(study: Study, task: Task | TreeTask, grid: Grid, real: Fi
 def random_weights_scores(study: Study, intact: Sequence[Fitted]) -> Iterator[Score]:
     """What the architecture gives before any training."""
     untrained = study.model.with_random_weights(int(study.config.settings.seed) + 1)
-    for fitted, outcome in zip(
-        intact, study.outcomes(Extraction("it untrained", untrained, study.layers)), strict=True
-    ):
+    outcomes = study.outcomes(Extraction("it untrained", untrained, study.layers))
+    for fitted, outcome in zip(intact, outcomes, strict=True):
         yield from _compared("random-weights", fitted, outcome)
 
 
@@ -211,7 +210,7 @@ def online_code(task: Task, values: Tensor, penalties: Tensor, settings: SolverS
     so far, and use it to encode the next block.
     """
     count, classes = len(task.train.rows), len(task.classes)
-    ends = [_past_copies(task.train, max(round(share * count), 1)) for share in _BLOCK_ENDS]
+    ends = [_past_copies(task.train, max(round(share * count), 1)) for share in _CODE_BLOCK_ENDS]
     bits = torch.full_like(penalties, ends[0] * math.log2(classes))
     converged = torch.ones_like(penalties, dtype=torch.bool)
     rows = torch.arange(count, device=HOST)

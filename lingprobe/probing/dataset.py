@@ -31,6 +31,8 @@ _ENOUGH_DOCUMENTS = 12
 
 @dataclass(frozen=True)
 class TokenizedDataset:
+    """The windows that a model reads, with a row for each word, token or text."""
+
     name: str
     text: EncodedText
     training_rows: int  # these come first, and the rest test
@@ -87,9 +89,8 @@ class Files:
             raise InputError(f"{self._data} has one sentence, too few to split; give more that differ, or a test file")
         train, test = parts if len(parts) > 1 else split(parts[0], seed)
         text = encode(train + test, model.tokenizer, model.spec, pool)
-        return TokenizedDataset(
-            self._name, text, sum(source.sentence < len(train) for source in text.sources), pool, notes
-        )
+        training_rows = sum(source.sentence < len(train) for source in text.sources)
+        return TokenizedDataset(self._name, text, training_rows, pool, notes)
 
 
 class Sequences:

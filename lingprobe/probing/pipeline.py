@@ -24,6 +24,7 @@ from lingprobe.utils.terminal import Stages
 def run_study(
     model: LanguageModel, dataset: TokenizedDataset, config: StudyConfig, resources: Resources, progress: Stages
 ) -> StudyResults:
+    """Fit the probes to the intact model's activations, then add whatever else `config` asks for."""
     tasks, skipped = _tasks(config, dataset)
     study = _set_up(model, dataset, config, tasks, resources, progress)
     pairs, bootstrap = _patched_pairs(study, skipped), study.bootstrap

@@ -51,7 +51,7 @@ _LINEAR_FIELDS = {
 }
 _TREE_FIELDS = {"distance": "distance", "depth": "depth", "converged": "converged", "validation": "validation"}
 
-_COLUMNS = {"task", "condition", "layer", "head", "validation"}
+_RANKING_COLUMNS = {"task", "condition", "layer", "head", "validation"}
 
 
 class Probes:
@@ -187,7 +187,7 @@ def _parents(probe: TreeProbes, values: Tensor, sources: list[RowSource]) -> lis
 def best_heads(result: Any, count: int = defaults.TOP_HEADS, task: str | None = None) -> list[tuple[int, int]]:
     """The heads that did best on held-out training rows. `result` is a probe's report, its folder or results.csv."""
     table = _read_table(Path(result)) if isinstance(result, str | os.PathLike) else getattr(result, "table", result)
-    if missing := sorted(_COLUMNS - set(table.columns)):
+    if missing := sorted(_RANKING_COLUMNS - set(table.columns)):
         raise InputError(f"this is not the result of a probe: it has no column {missing[0]}")
     rows = ranked_heads(table.dropna(subset="validation"))
     if not (tasks := list(rows["task"].sort_index().unique())):
@@ -260,7 +260,7 @@ def read_probes(path: str | os.PathLike[str]) -> StoredProbes:
     try:
         facts = json.loads(metadata["facts"])
         cells = [[Cell(*cell) for cell in grid] for grid in facts.pop("cells")]
-        grids = {task: [_grid(tensors, task, number) for number in range(len(cells))] for task in facts["classes"]}
+        grids = {task: [_read_grid(tensors, task, number) for number in range(len(cells))] for task in facts["classes"]}
         is_first = metadata["format_version"] == "1"
         signatures = tensors["signature"] if is_first else Signatures(*map(Signature.parse, facts.pop("signatures")))
         return StoredProbes(signatures=signatures, cells=cells, grids=grids, **facts)
@@ -268,7 +268,7 @@ def read_probes(path: str | os.PathLike[str]) -> StoredProbes:
         raise InputError(f"{path} is damaged: {error}") from error
 
 
-def _grid(tensors: dict[str, Tensor], task: str, number: int) -> ProbeGrid | TreeProbes:
+def _read_grid(tensors: dict[str, Tensor], task: str, number: int) -> ProbeGrid | TreeProbes:
     kind, fields = _layout(task)
     return kind(**{field: tensors[f"{task}/{number}/{name}"] for name, field in fields.items()})
 

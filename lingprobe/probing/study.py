@@ -128,6 +128,8 @@ class _NoRoom(InputError):
 
 @dataclass(frozen=True)
 class Study:
+    """All that the probes, the controls and the causal checks work with. `probe` fits one task to one grid."""
+
     model: LanguageModel
     dataset: TokenizedDataset
     config: StudyConfig

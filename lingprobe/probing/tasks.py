@@ -215,10 +215,26 @@ _LABELLERS = {
     "label": _column("label"),
 }
 _TASKS = (*_LABELLERS, "structure", "feat:NAME")
+_DESCRIPTIONS = {
+    "pos": "Each word's part of speech.",
+    "pos-ambiguous": "The part of speech of words that have several, which takes their context.",
+    "identity": "Which of the commonest words this is: how much of the word itself is kept.",
+    "depth": "How many edges lie between a word and its sentence's root.",
+    "structure": "The share of dependency edges that the distances between words recover.",
+    "deprel": "Each word's relation to its head.",
+    "xpos": "Each word's language-specific tag.",
+    "valence": "Whether a listed word is positive or negative.",
+    "label": "Each text's label.",
+    "lm-loss": "The model's own loss in predicting the test text's next token.",
+}
 
 
 def labeller(task: str, train: Sequence[RowSource], options: TaskOptions) -> Labeller:
     return _LABELLERS[task](train, options) if task in _LABELLERS else _feature(task.removeprefix("feat:"))
+
+
+def describe_task(task: str) -> str:
+    return _DESCRIPTIONS.get(task, f"The feature {task.removeprefix('feat:')} of the words that have it.")
 
 
 def require_tasks(names: Sequence[str]) -> None:

@@ -38,7 +38,7 @@ _MAX_CELLS_WITH_NUMBERS = 400
 
 _INSET, _LABEL_HEIGHT, _MAX_LAYER_TICKS = 10, 14, 14
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
-_COLOURS = {
+_CURVE_COLOURS = {
     "random-projection": "#009e73",
     "random-weights": "#b25c8d",
     "control-task": "#b87a00",
@@ -71,11 +71,11 @@ def heatmap_png(rows: DataFrame, model: str) -> bytes:
     if probed:
         scores = rows.loc[rows["condition"] == "probe", "value"]
         for axis, panel in zip(axes, probed, strict=False):
-            _draw(axis, panel, (scores.min(), max(scores.max(), scores.min() + 0.01)), "viridis", ".2f" * numbers)
+            _draw_panel(axis, panel, (scores.min(), max(scores.max(), scores.min() + 0.01)), "viridis", ".2f" * numbers)
         figure.colorbar(axes[0].images[0], ax=axes[: len(probed)], label=metric)
     if not changes.empty:
         reach = change_reach(rows)
-        _draw(axes[-1], panels[-1], (-reach, reach), red_for_harm(metric), ".3f" * numbers)
+        _draw_panel(axes[-1], panels[-1], (-reach, reach), red_for_harm(metric), ".3f" * numbers)
         axes[-1].set_title(f"layer {index[-1]} without each head" if probed else "without each head", size=10)
         figure.colorbar(axes[-1].images[0], ax=axes[-1], label=f"change in {metric}", extend="both")
     axes[0].set_ylabel("layer")
@@ -88,7 +88,7 @@ def heatmap_png(rows: DataFrame, model: str) -> bytes:
     return picture.getvalue()
 
 
-def _draw(axis: "Axes", panel: DataFrame, limits: tuple[float, float], colours: str, number_format: str) -> None:
+def _draw_panel(axis: "Axes", panel: DataFrame, limits: tuple[float, float], colours: str, number_format: str) -> None:
     image = axis.imshow(panel.to_numpy(float), colours, clim=limits, aspect="auto", interpolation="nearest")
     axis.set_xticks(range(panel.shape[1]), map(str, panel.columns), size=9)
     axis.set_yticks(range(len(panel)), map(str, panel.index), size=9)
@@ -158,7 +158,7 @@ def layer_curves(rows: DataFrame) -> Curves | None:
     if (probed := layer_rows(rows)).empty:
         return None
     kinds = rows["condition"].str.partition(":")[0]
-    drawn = rows[kinds.isin(_COLOURS) | rows["layer"].isna()]
+    drawn = rows[kinds.isin(_CURVE_COLOURS) | rows["layer"].isna()]
     highest = min(drawn["high"].max() + 1e-3, 1)  # no main metric exceeds 1
     ticks = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(min(drawn["low"].min(), highest - 0.01), highest)
     layers = list(probed.index)
@@ -176,7 +176,7 @@ def layer_curves(rows: DataFrame) -> Curves | None:
         Line(name, _BASELINE_COLOUR, [point(float(end), row, name) for end in (_BOX.left, _BOX.right)], True)
         for name, row in baseline_rows(rows).iterrows()
     ]
-    for kind, colour in _COLOURS.items():
+    for kind, colour in _CURVE_COLOURS.items():
         for condition in rows.loc[kinds == kind, "condition"].unique():
             name = "ablated" if kind == "ablate" else kind.replace("-", " ")
             points = [point(x(k), row, f"{name}, layer {k}") for k, row in layer_rows(rows, condition).iterrows()]
@@ -234,7 +234,7 @@ def score_grid(rows: DataFrame) -> TileGrid | None:
         is_best = (row["layer"], row["head"]) in best
         return Tile(number(row["value"], metric), "\n".join(tip), *paint(row["value"]), fails, is_best)
 
-    return _grid(heads, tile, paint, limits, "")
+    return _tile_grid(heads, tile, paint, limits, "")
 
 
 def sweep_grid(rows: DataFrame) -> TileGrid | None:
@@ -247,7 +247,7 @@ def sweep_grid(rows: DataFrame) -> TileGrid | None:
         text, tip = number(row["change"], metric, "+"), f"{estimate(row, 'change')}\nto {estimate(row)}"
         return Tile(text, tip, *paint(row["change"]), unsure.at[row["layer"], row["head"]])
 
-    return _grid(heads, tile, paint, (-reach, reach), "+")
+    return _tile_grid(heads, tile, paint, (-reach, reach), "+")
 
 
 _Painter = Callable[[float], tuple[str, bool]]
@@ -258,7 +258,7 @@ def _painter(colour_map: str, low: float, high: float) -> _Painter:
     return lambda value: (to_hex(colour := colours(place(value))), is_dark(colour))
 
 
-def _grid(
+def _tile_grid(
     heads: DataFrame, tile: Callable[[dict[str, Any]], Tile], paint: _Painter, limits: Iterable[float], sign: str
 ) -> TileGrid:
     metric, (low, high) = heads["metric"].iloc[0], limits
@@ -291,9 +291,9 @@ class TreeDrawing(NamedTuple):
 def tree_drawing(tree: ExampleTree) -> TreeDrawing:
     """A sentence with its gold edges as arcs above, and the predicted ones below."""
     words = [word if len(word) <= _MAX_WORD_LENGTH else word[: _MAX_WORD_LENGTH - 1] + "…" for word in tree.words]
-    widths = [_GAP + _CHARACTER_WIDTH * _columns(word) for word in words]
+    widths = [_GAP + _CHARACTER_WIDTH * _display_width(word) for word in words]
     centres = [end - width / 2 for end, width in zip(accumulate(widths), widths, strict=True)]
-    above, below = _levels(tree.gold), _levels(tree.predicted)
+    above, below = _arc_levels(tree.gold), _arc_levels(tree.predicted)
     reach = [_MARGIN + _TEXT_HEIGHT + _LEVEL_HEIGHT * max(side.values(), default=0) for side in (above, below)]
     middle, arcs = float(reach[0]), []
     for levels, other, way, kinds in (above, below, -1, ("missed", "gold")), (below, above, 1, ("wrong", "right")):
@@ -305,7 +305,7 @@ def tree_drawing(tree: ExampleTree) -> TreeDrawing:
     return TreeDrawing(sum(widths), float(sum(reach)), middle, placed, arcs, len(above.keys() & below), len(above))
 
 
-def _levels(edges: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
+def _arc_levels(edges: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
     """Each arc clears the shorter ones that it overlaps."""
     levels: dict[tuple[int, int], int] = {}
     for low, high in sorted(edges, key=lambda edge: edge[1] - edge[0]):
@@ -313,5 +313,5 @@ def _levels(edges: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
     return levels
 
 
-def _columns(word: str) -> int:
+def _display_width(word: str) -> int:
     return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in word)

@@ -26,6 +26,7 @@ from lingprobe.probing.causal import SWEEP
 from lingprobe.probing.pipeline import StudyResults
 from lingprobe.probing.probes import PROBES_FILE
 from lingprobe.probing.structure import ExampleTree, TreeTask
+from lingprobe.probing.tasks import describe_task
 from lingprobe.report import MAKER, fragment, machine_line, spelled, terminal, whole_page
 from lingprobe.report.figures import (
     Curves,
@@ -70,19 +71,6 @@ _START_BYTES = 2**22
 
 _PACKAGES = ("torch", "transformers", "triton", "numba", "numpy", "spacy")
 _WITHOUT_EFFECT_ON_SCORES = ("out", "progress", "distributed", "memory", "cache")
-
-_QUESTIONS = {
-    "pos": "Each word's part of speech.",
-    "pos-ambiguous": "The part of speech of words that have several, which takes their context.",
-    "identity": "Which of the commonest words this is: how much of the word itself is kept.",
-    "depth": "How many edges lie between a word and its sentence's root.",
-    "structure": "The share of dependency edges that the distances between words recover.",
-    "deprel": "Each word's relation to its head.",
-    "xpos": "Each word's language-specific tag.",
-    "valence": "Whether a listed word is positive or negative.",
-    "label": "Each text's label.",
-    "lm-loss": "The model's own loss in predicting the test text's next token.",
-}
 
 
 class Report:
@@ -261,7 +249,7 @@ def _task_view(table: DataFrame, task: str, trees: Mapping[int, list[ExampleTree
     details = [*layer_sections(task, rows), *control_sections(task, rows)]
     return TaskView(
         name=task,
-        question=_QUESTIONS.get(task, f"The feature {task.removeprefix('feat:')} of the words that have it."),
+        question=describe_task(task),
         sizes=(rows["train_rows"].iloc[0], rows["test_rows"].iloc[0]) if probed else None,
         curves=layer_curves(main),
         heads=score_grid(main),

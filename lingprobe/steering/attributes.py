@@ -19,7 +19,7 @@ from lingprobe.steering.bags import TOPICS, Bag, entry_pattern, follows_a_space,
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST
 
-_TEXT = (
+_CALIBRATION_TEXT = (
     "The rain had stopped by noon, so we walked to the market and bought bread. Prices rose again last year, the "
     'report says, although nobody knows why. "Is it good?" she asked. It was terrible, but the children loved it. '
     "To install the program, open the file and follow the steps."
@@ -29,7 +29,7 @@ _TEXT = (
 _LEAD = "The"
 _MIN_LOG_CHANCE = -600.0  # within float64
 _FOLLOWERS, _MIN_END_CHANCE = 30, 1e-3
-_MAX_ENTRY_TOKENS = 64  # tokens
+_MAX_ENTRY_TOKENS = 64
 
 _WORDS_FOR_A_TOPIC = 8
 _RELATED_PER_WORD, _MAX_RELATED = 3, 150
@@ -86,7 +86,7 @@ class Calibration(NamedTuple):
 
 def calibrate(model: CausalModel) -> Calibration:
     """The start token is left out: models park their attention there, and its numbers are like no other's."""
-    tokens = model.contexts([_TEXT], chat=False)[0][: model.decoder.context]
+    tokens = model.contexts([_CALIBRATION_TEXT], chat=False)[0][: model.decoder.context]
     cache, states = model.decoder.read_one(tokens)
     return Calibration(cache.entries[:, :, 0, :, 1:].square().mean((3, 4)).sqrt(), states[1:])
 

@@ -28,7 +28,7 @@ from lingprobe_kernels import HOST, fitting_device, full_precision
 if TYPE_CHECKING:
     from lingprobe.linear.estimators import SoftmaxProbe
 
-_FOLDER = Path(__file__).with_name("trained_heads")
+_BUILT_IN_FOLDER = Path(__file__).with_name("trained_heads")
 
 _MIN_TEXTS = 5
 
@@ -117,7 +117,7 @@ def open_head(
 
 def built_in_heads(name: str) -> list[AttributeHead]:
     """One for each model that has it."""
-    return [AttributeHead.load(path) for path in sorted(_FOLDER.glob(f"{name}-*.safetensors"))]
+    return [AttributeHead.load(path) for path in sorted(_BUILT_IN_FOLDER.glob(f"{name}-*.safetensors"))]
 
 
 def head_for(head: AttributeHead | str, decoder: Decoder) -> AttributeHead:

@@ -178,10 +178,9 @@ class Steerer:
             raise InputError("every word of a bag is also to be avoided")
         by_strength = settings.strength is not None
         related = [words for bag in bags if by_strength and (words := self._related_words.related(bag, avoided))]
-        spelled = [
-            self._bag_encoder.encode(bag, bag is avoided, by_strength) for bag in [*related, *bags, avoided] if bag
-        ]
-        attributes = Attributes(spelled, bool(avoided), classifier, class_index, mask, len(related))
+        every_bag = [*related, *bags, avoided]
+        encoded = [self._bag_encoder.encode(bag, bag is avoided, by_strength) for bag in every_bag if bag]
+        attributes = Attributes(encoded, bool(avoided), classifier, class_index, mask, len(related))
         if not attributes and (settings.best_of > 1 or mask is not None):
             raise InputError("best_of and steer_heads need something to steer by: a bag, words to avoid or a head")
         if attributes and by_strength:

@@ -26,6 +26,7 @@ _TIMEOUT = timedelta(hours=6)
 
 
 def process_group(distributed: bool) -> ProcessGroup:
+    """Every rank of a torchrun job, if `distributed` and there is one; else this process alone."""
     joined = distributed and dist.is_available() and (dist.is_initialized() or is_one_of_several())
     return _everyone() if joined else ProcessGroup()
 

@@ -27,7 +27,7 @@ _IN_A_FOLDER = ("results.csv", "probes.safetensors")
 _COMMENT_LINE = re.compile(r"(?m)^[ \t]*#+(?:[ \t].*)?$\n?")
 _JSON_COMMENT = re.compile(r"(?m)^[ \t]*(?:#|//).*")
 
-_COMMENT = r"#+(\s|$)"  # a hashtag is an entry
+_ENTRY_COMMENT = r"#+(\s|$)"  # a hashtag is an entry
 # A list on one line, or a spreadsheet's row, would pass for one strange phrase.
 _SEVERAL_CELLS = re.compile(r'".*"|.*[,;]|.*\D[,;] ?[\d.]+|(.*[^\d][,;]){2}.*')
 
@@ -193,7 +193,7 @@ class Entry(NamedTuple):
     rest: str  # whatever follows a tab
 
 
-def read_entries(path: str | Path, comment: str = _COMMENT) -> Iterator[Entry]:
+def read_entries(path: str | Path, comment: str = _ENTRY_COMMENT) -> Iterator[Entry]:
     """Without blank lines, and those that start with the pattern `comment`."""
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         text, _, rest = line.strip().partition("\t")
