@@ -1,7 +1,7 @@
 """Preconditioned L-BFGS on the softmax problems of many cells at once.
 
-Every cell has its own history, step length and stopping time. An iteration never waits for a GPU, and the host looks
-only now and then at which cells have finished.
+Every cell has its own history, step length and stopping time. An iteration never waits for a GPU, and the host checks
+only now and then which cells have finished.
 
 In the eigenbasis of the within-class covariance, and centred on the rows it is unsure about, each class's block of the
 Hessian is close to diagonal. The solver works in that basis, so preconditioning is elementwise.
@@ -33,9 +33,9 @@ _REFRESH_EVERY = 16
 _COLD_REFRESHES, _WARM_REFRESHES = (1, 2, 4, 8), (2, 8)
 # A longer run ends on gradients so small that the rounding of a quick evaluation would drown them.
 _MAX_QUICK_ITERATIONS = 112
-_ITERATIONS_BETWEEN_GPU_LOOKS = 8
-# Under graphs a finished cell costs next to nothing, so the looks are fewer, and a long run replays whole cycles.
-_FIRST_LOOK, _FIRST_CYCLE, _MAX_ITERATIONS_BETWEEN_LOOKS = 2 * _REFRESH_EVERY, 4 * _REFRESH_EVERY, 16 * _REFRESH_EVERY
+_ITERATIONS_BETWEEN_GPU_CHECKS = 8
+# Under graphs a finished cell costs next to nothing, so the checks are fewer, and a long run replays whole cycles.
+_FIRST_CHECK, _FIRST_CYCLE, _MAX_ITERATIONS_BETWEEN_CHECKS = 2 * _REFRESH_EVERY, 4 * _REFRESH_EVERY, 16 * _REFRESH_EVERY
 
 # The share of the overall spread added to each class's, against directions that its few rows miss.
 _SHRINKAGE = 0.02
@@ -96,12 +96,12 @@ class _Schedule:
 
 def _run_dropping_finished_cells(problem: SoftmaxProblem, whole: LbfgsState, schedule: _Schedule) -> None:
     state, places = whole, torch.arange(len(whole.cells), device=whole.cells.device)
-    between_looks = 1 if places.is_cpu else _ITERATIONS_BETWEEN_GPU_LOOKS
+    between_checks = 1 if places.is_cpu else _ITERATIONS_BETWEEN_GPU_CHECKS
     for iteration in range(schedule.max_iter + 1):
         schedule.iterate(problem, state, schedule.refreshes(iteration))
         if iteration == _MAX_QUICK_ITERATIONS:
-            problem = problem.sharpened()
-        if (iteration + 1) % between_looks and iteration < schedule.max_iter:
+            problem = problem.with_exact_weights()
+        if (iteration + 1) % between_checks and iteration < schedule.max_iter:
             continue
         if len(running := (state.cells >= 0).nonzero()[:, 0]) == len(places):
             continue
@@ -118,15 +118,15 @@ def _run_as_graphs(problem: SoftmaxProblem, state: LbfgsState, schedule: _Schedu
         return graphs.captured(partial(schedule.iterate, problem, state, *refreshes))
 
     graphs.warm_up(partial(schedule.iterate, problem, state, True))
-    done, look = 0, _FIRST_LOOK
+    done, check = 0, _FIRST_CHECK
     while True:
-        while done < min(look, schedule.max_iter):
+        while done < min(check, schedule.max_iter):
             count = 1 if done < _FIRST_CYCLE else _REFRESH_EVERY
             replay(*map(schedule.refreshes, range(done + 1, done + count + 1)))()
             done += count
         if state.cells.amax() < 0:
             return
-        look = done + min(done, _MAX_ITERATIONS_BETWEEN_LOOKS)
+        check = done + min(done, _MAX_ITERATIONS_BETWEEN_CHECKS)
 
 
 @dataclass(frozen=True)
@@ -153,13 +153,13 @@ class SoftmaxProblem(PerCell):
         """The same cells and basis, with other rows."""
         return replace(self, data=data)
 
-    def widened(self, data: LabelledRows) -> SoftmaxProblem:
-        """On more rows. Eigenvectors fit the rows that they came from too well, so the curvature is sampled anew."""
+    def on_more_rows(self, data: LabelledRows) -> SoftmaxProblem:
+        """Eigenvectors fit the rows that they came from too well, so the curvature is sampled anew."""
         if len(data.labels) == len(self.data.labels) or not isinstance(self.basis, Eigenvectors):
             return self.on(data)
         return replace(self, data=data, sample=sample_rows(self.operations, data, self.basis)[1])
 
-    def sharpened(self) -> SoftmaxProblem:
+    def with_exact_weights(self) -> SoftmaxProblem:
         return self.on(replace(self.data, design=replace(self.data.design, exact_weights=True)))
 
     def prior(self) -> Tensor:
@@ -173,16 +173,13 @@ class SoftmaxProblem(PerCell):
         """[cells, classes, width + 1], for the standardised features."""
         return _change_basis(point, self.basis.vectors)
 
-    def point(self, weights: Tensor) -> Tensor:
-        return _change_basis(weights, self.basis.coordinates)
-
     def loss(self, point: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
         """With its gradient. `cells` are the problem's own, with -1 for those that are no longer wanted."""
         data, evaluate = self.data, self.operations.softmax_xent
         loss, gradient = evaluate(data.design, data.labels, self.weights(point), cells, data.row_weights)
         if data.row_weights is not None:
             loss, gradient = loss / data.mean_weight, gradient / data.mean_weight
-        return loss, self.point(gradient)
+        return loss, _change_basis(gradient, self.basis.coordinates)
 
     def margins(self, point: Tensor) -> Tensor:
         return self.operations.margins(self.data.design, self.data.labels, self.weights(point), self.cells)

@@ -96,17 +96,15 @@ class _Job:
         fitted_rows = len(self.labels) - len(self.second_half)
         row_weights = None if group.weights is None else (group.weights / group.weights.amax()).to(design.dtype)
         data = LabelledRows(design, self.labels, self.classes, row_weights)
-        problem, held_out = (
-            SoftmaxProblem.of(ops, data.part(slice(fitted_rows))),
-            data.part(slice(fitted_rows, None)),
-        )
+        problem = SoftmaxProblem.of(ops, data.part(slice(fitted_rows)))
+        held_out = data.part(slice(fitted_rows, None))
         if l2 is None:
-            l2, start, validation = choose_penalty(problem, held_out, self.second_half, max_iter)
+            l2, start, validation = _choose_penalty(problem, held_out, self.second_half, max_iter)
         elif len(held_out.labels):
-            start, validation = validate_penalty(problem, held_out, l2, max_iter)
+            start, validation = _validate_penalty(problem, held_out, l2, max_iter)
         else:
             start, validation = Solution.starting_at(problem.prior()), torch.full_like(l2, torch.nan)
-        found = minimize(problem.widened(data), l2, start, TOLERANCE, max_iter)
+        found = minimize(problem.on_more_rows(data), l2, start, TOLERANCE, max_iter)
         weights = problem.weights(found.point).to(centre.dtype)
         coef, intercept = weights[..., :-1] * scale[:, None], weights[..., -1]
         return ProbeGrid(centre, coef, intercept, l2, found.iterations, found.converged, validation), found.value
@@ -125,7 +123,7 @@ def _bytes_per_cell(rows: int, width: int, classes: int, dtype: torch.dtype) -> 
     return rows * width * dtype.itemsize + (sample + solver) * max(dtype.itemsize, 4)
 
 
-def choose_penalty(
+def _choose_penalty(
     problem: SoftmaxProblem, held_out: LabelledRows, second_half: Tensor, max_iter: int
 ) -> tuple[Tensor, Solution, Tensor]:
     """Each cell's penalty, a start for the final fit, and the accuracy on the held-out rows.
@@ -146,10 +144,8 @@ def choose_penalty(
         solution = minimize(trial, path[place].expand(len(active)), start, _LOOSE_TOLERANCE, max_iter)
         margins = trial.on(held_out).margins(solution.point).double()  # so that no rounding can tip a choice
         own_scores = _row_scores(margins) @ shares
-        half_scores[active, place + 1], half_accuracies[active, place + 1] = (
-            own_scores,
-            (margins > 0).double() @ shares,
-        )
+        half_scores[active, place + 1] = own_scores
+        half_accuracies[active, place + 1] = (margins > 0).double() @ shares
         score = own_scores.sum(1)
         gain = score - scores[active].amax(1)
         scores[active, place + 1] = score
@@ -172,7 +168,7 @@ def choose_penalty(
     return _peak(scores, path), best, half_accuracies.gather(1, half_scores.argmax(1, keepdim=True).flip(2)).sum((1, 2))
 
 
-def validate_penalty(
+def _validate_penalty(
     problem: SoftmaxProblem, held_out: LabelledRows, l2: Tensor, max_iter: int
 ) -> tuple[Solution, Tensor]:
     """A start for the final fit, and the accuracy on the held-out rows."""
