@@ -1,4 +1,5 @@
 import os
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,14 +24,27 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# These load real models, start processes, or compile for cards.
+SLOW = re.compile(
+    r"test_(pretend_card|real_models|steering_traces|docs|examples|bench|compilation|ranks|process|numba_process)\.py"
+    r"|test_a_killed_run|test_two_runs_share|a_real_model"
+)
+
+
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes on a CPU")
+    parser.addoption("--slow", action="store_true", help="also run the slow tests, as CI does")
+    parser.addoption("--exhaustive", action="store_true", help="also run the longest cases of the slow tests")
 
 
 def pytest_collection_modifyitems(config, items):
-    for item in () if config.getoption("--slow") else items:
-        interpreted = "triton" in item.name and not GPU and item.get_closest_marker("slow_in_interpreter")
-        if interpreted or item.get_closest_marker("slow"):
+    exhaustive = config.getoption("--exhaustive")
+    for item in () if exhaustive else items:
+        interpreted = "triton" in item.name and not GPU
+        if item.get_closest_marker("exhaustive") or (
+            interpreted and item.get_closest_marker("exhaustive_in_interpreter")
+        ):
+            item.add_marker(pytest.mark.skip(reason="needs --exhaustive"))
+        elif (interpreted or SLOW.search(item.nodeid)) and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))
     items.sort(key=lambda item: item.path.name != "test_pretend_card.py")  # the longest first, for parallel runs
 

@@ -60,7 +60,7 @@ def test_the_tensor_cores_rounding_still_converges(gpt2, monkeypatch):
     assert_softmax_optimal(heads, labels, SoftmaxProbe(1e-5, "torch").fit(heads, labels))
 
 
-@pytest.mark.parametrize("deepest", [1, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("deepest", [1, pytest.param(12, marks=pytest.mark.exhaustive)])
 def test_gpt2_on_ewt_reproduces_the_independent_scores(hub, shared, deepest):
     expected = json.loads((shared / "expected/gpt2-ewt.json").read_text())
     data, test = (shared / f"data/ud/en_ewt-ud-{part}.conllu" for part in ("dev", "test"))

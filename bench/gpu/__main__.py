@@ -82,10 +82,10 @@ def _command(stage: str, rows: Path, dry_run: bool) -> list[str]:
     if stage != "tests":
         return [sys.executable, "-m", "bench.gpu.stages", stage, str(rows), *["toy"] * dry_run]
     if dry_run:  # the test suite runs the rest in the interpreter
-        return [sys.executable, "-m", "pytest", "-q", _KERNEL_TESTS[0], "-k", "triton and indefinite"]
+        return [sys.executable, "-m", "pytest", "-q", "--slow", _KERNEL_TESTS[0], "-k", "triton and indefinite"]
     # Nearly all of their time goes to compiling, which other cores can share.
     workers = ["-n", str(min(os.cpu_count() or 1, 12))] if find_spec("xdist") else []
-    return [sys.executable, "-m", "pytest", "-q", "--tb=short", *_KERNEL_TESTS, "-k", "triton", *workers]
+    return [sys.executable, "-m", "pytest", "-q", "--slow", "--tb=short", *_KERNEL_TESTS, "-k", "triton", *workers]
 
 
 def _variables(dry_run: bool) -> dict[str, str]:

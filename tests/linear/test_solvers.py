@@ -44,7 +44,7 @@ def make_case(name, seed=0):
     return X, labels, target
 
 
-@pytest.mark.parametrize("l2", [1e-2, pytest.param(1e-5, marks=pytest.mark.slow_in_interpreter)])
+@pytest.mark.parametrize("l2", [1e-2, pytest.param(1e-5, marks=pytest.mark.exhaustive_in_interpreter)])
 @pytest.mark.parametrize("case", CASES)
 def test_hard_cases(backend, device, case, l2):
     X, labels, target = make_case(case)

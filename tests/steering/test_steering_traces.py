@@ -40,7 +40,7 @@ def check(steerer, trace, bags, head):
             path,
             trace,
             id=f"{path}-{trace['name']}",
-            marks=[pytest.mark.slow] * (path == "reference" and trace["name"] == "head"),
+            marks=[pytest.mark.exhaustive] * (path == "reference" and trace["name"] == "head"),
         )
         for path in ("reference", "auto")
         for trace in TRACES
@@ -52,7 +52,8 @@ def test_traces(hub, path, trace):
 
 # The reference takes minutes over the two longer traces.
 @pytest.mark.parametrize(
-    ("path", "number"), [("auto", 0), pytest.param("auto", 1, marks=pytest.mark.slow), ("auto", 2), ("reference", 2)]
+    ("path", "number"),
+    [("auto", 0), pytest.param("auto", 1, marks=pytest.mark.exhaustive), ("auto", 2), ("reference", 2)],
 )
 def test_published_traces(hub, shared, path, number):
     trace = json.loads((shared / "expected/pplm-traces-published.json").read_text())[number]
