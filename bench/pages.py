@@ -45,20 +45,20 @@ def write_pages() -> None:
         if (text := filled(page, rows)) != page.read_text(encoding="utf-8"):
             with drafted(page) as draft:
                 draft.write_text(text, encoding="utf-8")
-    _plot(rows[rows["suite"].isin(["shapes", "gpt2"])]).savefig(_PLOT, dpi=80)
+    _plot(_marked(rows)[rows["suite"].isin(["shapes", "gpt2"])]).savefig(_PLOT, dpi=80)
 
 
 def filled(page: Path, rows: DataFrame) -> str:
     """A marker may go on to name its cases, by a regular expression."""
 
-    marks = {machine: "†" * number for number, machine in enumerate(_provenance(rows).unique())}
+    marks, unmarked, rows = _marks(rows), rows["case"], _marked(rows)
 
     def table(match: re.Match[str]) -> str:
-        own = rows[(rows["suite"] == match[2]) & rows["case"].str.contains(match[3] or "")]
+        own = rows[(rows["suite"] == match[2]) & unmarked.str.contains(match[3] or "")]
         if own.empty:  # not measured yet
             return match[0]
         layout = side_by_side if match[2] in _SIDE_BY_SIDE else row_by_row
-        text = layout(own.assign(case=own["case"] + _provenance(own).map(marks)))
+        text = layout(own)
         for machine, mark in marks.items() if match[2] == "machine" else ():
             text += f"\n{f'Cases marked {mark} were' if mark else 'Unless marked, cases were'} measured on {machine}.\n"
         return f"{match[1]}{text}{match[4]}"
@@ -99,6 +99,15 @@ def _formatted(rows: DataFrame) -> dict[str, pandas.Series]:
 def _markdown(table: DataFrame) -> str:
     lines = [table.columns, ["---"] * len(table.columns), *table.to_numpy()]
     return "".join("| " + " | ".join(line) + " |\n" for line in lines)
+
+
+def _marks(rows: DataFrame) -> dict[str, str]:
+    """For each machine after the first, what is added to the names of its cases."""
+    return {machine: "†" * number for number, machine in enumerate(_provenance(rows).unique())}
+
+
+def _marked(rows: DataFrame) -> DataFrame:
+    return rows.assign(case=rows["case"] + _provenance(rows).map(_marks(rows)))
 
 
 def _provenance(rows: DataFrame) -> pandas.Series:

@@ -66,10 +66,10 @@ def run_cases(suite: str, cases: Cases, path: Path, device: torch.device) -> boo
 
 
 def record(path: Path, suite: str, rows: Sequence[Row], device: torch.device) -> None:
-    """These take the place of the file's rows for the same cases."""
+    """These take the place of the file's rows for the same cases on the same device."""
     old = read_rows(path)
     new = pandas.DataFrame(map(asdict, rows)).assign(suite=suite, device=device_name(device), versions=versions())
-    stale = (old["suite"] == suite) & old["case"].isin(new["case"])
+    stale = (old["suite"] == suite) & old["case"].isin(new["case"]) & (old["device"] == device_name(device))
     place = int(stale.argmax()) if stale.any() else len(old)
     parts = old[:place], new, old[place:][~stale[place:]]
     table = pandas.DataFrame([row for part in parts for row in part.to_dict("records")], columns=old.columns)
