@@ -14,7 +14,8 @@ from lingprobe import defaults
 from lingprobe.models.loading import load_pretrained, open_model
 from lingprobe.models.spec import find_model_spec
 from lingprobe.probing.dataset import Files, TokenizedDataset
-from lingprobe.probing.tasks import Examples, TaskOptions, build_task
+from lingprobe.probing.registry import TaskOptions, build_task
+from lingprobe.probing.tasks import Examples
 
 GRIDS = {"layers": 13, "heads": 144}
 

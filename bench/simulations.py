@@ -10,8 +10,8 @@ from torch import Tensor
 from lingprobe.data.sentence import Word
 from lingprobe.linear.grid import SolverSettings
 from lingprobe.models.tokenization import RowSource
+from lingprobe.probing.registry import TaskOptions, build_task
 from lingprobe.probing.statistics import Bootstrap, Cell, Outcome, Score, interval
-from lingprobe.probing.tasks import TaskOptions, build_task
 
 METRICS = ("accuracy", "balanced accuracy", "R²", "Spearman", "paired difference")
 _WORDS = 8

@@ -27,9 +27,9 @@ from lingprobe.models.interventions import Head, replacing, run_variants
 from lingprobe.models.loading import open_model
 from lingprobe.models.tokenization import encode
 from lingprobe.probing.dataset import Files
+from lingprobe.probing.registry import TaskOptions, build_task
 from lingprobe.probing.statistics import Bootstrap
 from lingprobe.probing.structure import TreeProbes, build_tree_task, chain
-from lingprobe.probing.tasks import TaskOptions, build_task
 from lingprobe.steering.classifier import fit_head, text_states
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lingprobe import defaults
 from lingprobe.cli import add_device_options, add_machine_options, penalty
+from lingprobe.probing.registry import TASKS, TEXT_TASK
 from lingprobe.utils.files import new_folder, require_writable, require_writable_file
 from lingprobe.utils.terminal import is_follower, printable
 
@@ -29,6 +30,7 @@ def configure_probe(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help=f"for the report, its table and the probes (default: a new {_DEFAULT_FOLDER} folder)",
     )
+    add("--full", action="store_true", help="print every layer and head (default: the best of each)")
     add_machine_options(parser)
     add("--seed", type=int, default=0, help="for splits, resamples and random controls (default: 0)")
 
@@ -61,8 +63,8 @@ def _add_inputs(group: Any) -> None:
 
 def _add_probes(group: Any) -> None:
     add = group.add_argument
-    others = "also valence, deprel, xpos, feat:NAME, structure, label"
-    add("--tasks", metavar="A,B", help=f"default: {','.join(defaults.TASKS)}, or label for labelled texts; {others}")
+    usual, others = ",".join(defaults.TASKS), ", ".join(name for name in TASKS if name not in defaults.TASKS)
+    add("--tasks", metavar="A,B", help=f"default: {usual}, or {TEXT_TASK} for labelled texts; also {others}")
     add("--struct", action="store_true", help="add the structure task: distance and depth probes")
     add("--layers", nargs="+", type=_layers, metavar="K", help="such as 4,8 or 1-6 (default: all); 0 is always added")
     add("--heads", action=argparse.BooleanOptionalAction, default=True, help="probe each head too (default: yes)")
@@ -111,7 +113,7 @@ def _add_resources(group: Any) -> None:
     )
 
 
-def run_probe(layers: list[list[int] | None] | None, out: str | None, **options: Any) -> None:
+def run_probe(layers: list[list[int] | None] | None, out: str | None, full: bool, **options: Any) -> None:
     from lingprobe.activations.budget import keep_few_shapes
     from lingprobe.api import probe
 
@@ -124,10 +126,8 @@ def run_probe(layers: list[list[int] | None] | None, out: str | None, **options:
     if is_follower():
         return
     folder = out or _save_in_a_new_folder(report)
-    report.show()
-    print(
-        f"\nWrote results.csv, report.html, probes.safetensors and a heatmap for each task to {printable(str(folder))}"
-    )
+    print(f"Wrote report.html, results.csv, the probes and heatmaps to {printable(str(folder))}")
+    report.show(full=full)
 
 
 def _layers(text: str) -> list[int] | None:

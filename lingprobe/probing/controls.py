@@ -1,58 +1,41 @@
 """What a probe's score is compared with.
 
-A baseline is a table from one fact about a word to its label, and the ceiling is the most that the tokenizer allows.
+A baseline uses no activations, and the ceiling is the most that the tokenizer allows.
 Controls check that a score reflects the trained model, and not the probe's own power or the layer's width.
 """
 
 import math
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lingprobe.linear.grid import SolverSettings
-from lingprobe.models.tokenization import EncodedText, RowSource
+from lingprobe.models.tokenization import EncodedText
 from lingprobe.probing.dataset import TokenizedDataset
 from lingprobe.probing.probes import Fit, Fitted, Grid
+from lingprobe.probing.registry import Task
 from lingprobe.probing.statistics import Bootstrap, Cell, Outcome, Score
-from lingprobe.probing.structure import TreeTask, chain
 from lingprobe.probing.study import Extraction, Study
-from lingprobe.probing.tasks import Examples, Task
+from lingprobe.probing.tasks import Examples, RowTask
 from lingprobe_kernels import HOST, full_precision, linear, piece_size
-
-# Later positions and greater lengths are too rare to each have an entry.
-_MAX_POSITION = 50
-
-Key = Callable[[RowSource], Hashable]
-_BASELINES: dict[str, Key] = {"majority": lambda source: None, "lookup": lambda source: source.type}
-_WORD_BASELINES = _BASELINES | {"position": lambda source: min(source.position, _MAX_POSITION)}
-_TEXT_BASELINES = _BASELINES | {"length": lambda source: min(len(source.word.form.split()), _MAX_POSITION)}
-
-# Identity is such a task already, and a whole text has no type that recurs.
-_WITHOUT_CONTROL_TASK = ("identity", "label")
 
 _CODE_BLOCK_ENDS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1.0)
 # A penalty that was chosen with the labels has to be sent too. It is one of fewer than 32.
 _PENALTY_BITS = 5
 
 
-def baseline_scores(task: Task | TreeTask, bootstrap: Bootstrap) -> Iterator[Score]:
-    if isinstance(task, TreeTask):
-        draws = {"chain": task.measure(chain, bootstrap)}
-    else:
-        keys = _TEXT_BASELINES if task.name == "label" else _WORD_BASELINES
-        draws = {name: task.measure(_predict_by_key(task, key)[:, None], bootstrap) for name, key in keys.items()}
-    for name, own in draws.items():
+def baseline_scores(task: Task, bootstrap: Bootstrap) -> Iterator[Score]:
+    for name, own in task.baselines(bootstrap).items():
         yield from Outcome([Cell()], own).scores(task.name, name)
 
 
 def ceiling_scores(
-    tasks: Sequence[Task | TreeTask], dataset: TokenizedDataset, bootstrap: Bootstrap, unknown_alike: bool = False
+    tasks: Sequence[Task], dataset: TokenizedDataset, bootstrap: Bootstrap, unknown_alike: bool = False
 ) -> Iterator[Score]:
     """The best possible score of each task that tests words that share a token or are unknown.
 
@@ -72,15 +55,8 @@ def ceiling_scores(
     if unknown_alike:
         kinds[unknown] = kinds.max() + 1
     for task in tasks:
-        if torch.isin(task.test_rows if isinstance(task, TreeTask) else task.test.rows, obscured).any():
-            yield from Outcome([Cell()], _ceiling_draws(task, kinds, bootstrap)).scores(task.name, "ceiling")
-
-
-def _ceiling_draws(task: Task | TreeTask, kinds: Tensor, bootstrap: Bootstrap) -> dict[str, Tensor]:
-    """The main metric's draws. The best answers for it need not be the best for the others."""
-    if isinstance(task, TreeTask):
-        return {"uuas": task.ceiling(kinds, bootstrap)}
-    return dict(islice(task.measure(_best_answers(task, kinds[task.test.rows])[:, None], bootstrap).items(), 1))
+        if torch.isin(task.test_rows, obscured).any():
+            yield from Outcome([Cell()], task.ceiling(kinds, bootstrap)).scores(task.name, "ceiling")
 
 
 def _kinds(text: EncodedText, training_rows: int) -> Tensor:
@@ -95,42 +71,17 @@ def _kinds(text: EncodedText, training_rows: int) -> Tensor:
     return torch.tensor([numbers.setdefault(own, len(numbers)) for own in places], device=HOST)
 
 
-def _best_answers(task: Task, kinds: Tensor) -> Tensor:
-    """The commonest class, or the mean value, of the test rows of each row's kind."""
-    truth = task.test.targets
-    if not task.classes:
-        return (kinds.bincount(truth[:, 0]) / kinds.bincount())[kinds, None]
-    counts = Counter(zip(kinds.tolist(), truth.tolist(), strict=True))
-    commonest = dict(sorted(counts, key=counts.__getitem__))
-    return truth.new_tensor([commonest[kind] for kind in kinds.tolist()])
-
-
-def _predict_by_key(task: Task, key: Key) -> Tensor:
-    """The commonest class, or the mean value, of the training rows with the same key; of all, for a new key."""
-    slots: dict[Hashable, int] = {}
-    train = torch.tensor([slots.setdefault(key(source), len(slots)) for source in task.train.sources], device=HOST)
-    test = torch.tensor([slots.get(key(source), len(slots)) for source in task.test.sources], device=HOST)
-    targets = task.train.targets
-    if classes := len(task.classes):
-        counts = (train * classes + targets).bincount(minlength=(len(slots) + 1) * classes)
-        # Shares below 1 decide only ties and new keys.
-        overall = targets.bincount().double() / (len(targets) + 1)
-        return (counts.view(-1, classes) + overall).argmax(1)[test]
-    means = train.bincount(targets[:, 0]) / train.bincount()
-    return torch.cat([means, targets.mean(0)])[test, None]
-
-
 class Control(NamedTuple):
     """One that needs only the intact activations. `measure` gives None where it does not apply."""
 
-    measure: Callable[[Study, Task | TreeTask, Grid, Fit], Outcome | None]
+    measure: Callable[[Study, Task, Grid, Fit], Outcome | None]
     scores: Callable[[Fitted, Outcome], Iterator[Score]]
 
 
-def _control_task_outcome(study: Study, task: Task | TreeTask, grid: Grid, real: Fit) -> Outcome | None:
-    if not isinstance(task, Task) or task.name in _WITHOUT_CONTROL_TASK:
+def _control_task_outcome(study: Study, task: Task, grid: Grid, real: Fit) -> Outcome | None:
+    if (control := task.control_task(study.random())) is None:
         return None
-    return study.probe(control_task(task, study.random()), grid, real).outcome
+    return study.probe(control, grid, real).outcome
 
 
 def _selectivity_scores(fitted: Fitted, control: Outcome) -> Iterator[Score]:
@@ -141,28 +92,16 @@ def _selectivity_scores(fitted: Fitted, control: Outcome) -> Iterator[Score]:
     yield from Outcome(real.cells, leads).scores(task.name, "selectivity")
 
 
-def control_task(task: Task, random: torch.Generator) -> Task:
-    """Each word type gets one label, drawn from those of the training rows."""
-    types = dict.fromkeys(source.type for source in task.train.sources + task.test.sources)
-    drawn = torch.randint(len(task.train.rows), (len(types),), generator=random, device=HOST)
-    model_rows = dict(zip(types, drawn.tolist(), strict=True))
-
-    def relabelled(examples: Examples) -> Examples:
-        return replace(examples, targets=task.train.targets[[model_rows[source.type] for source in examples.sources]])
-
-    return replace(task, train=relabelled(task.train), test=relabelled(task.test))
-
-
-def _projected_outcome(study: Study, task: Task | TreeTask, grid: Grid, real: Fit) -> Outcome | None:
+def _projected_outcome(study: Study, task: Task, grid: Grid, real: Fit) -> Outcome | None:
     """What any directions of a layer would score, as many as a head has."""
     if not grid.of_layers:
         return None
     spec, (values, cells) = study.model.spec, grid
     dtype = torch.promote_types(values.dtype, torch.float32)
-    drawn = torch.randn(len(study.layers), spec.width, spec.head_width, generator=study.random(), device=HOST)
+    drawn = torch.randn(len(study.layers), values.shape[2], spec.head_width, generator=study.random(), device=HOST)
     directions = torch.linalg.qr(drawn[[study.layers.index(cell.layer or 0) for cell in cells]]).Q
     projected = values.new_empty(len(values), len(cells), directions.shape[2], dtype=dtype)
-    step = max(piece_size(values.device) // spec.width, 1)  # so that no whole layer is copied
+    step = max(piece_size(values.device) // values.shape[2], 1)  # so that no whole layer is copied
     with full_precision(values.device):
         for cell, own in enumerate(directions.to(values.device, dtype)):
             for part, result in zip(values[:, cell].split(step), projected[:, cell].split(step), strict=True):
@@ -182,8 +121,8 @@ def _compared(condition: str, fitted: Fitted, outcome: Outcome) -> Iterator[Scor
     return outcome.scores(fitted.task.name, condition, fitted.outcome.at(outcome.cells))
 
 
-def code_lengths(study: Study, task: Task | TreeTask, grid: Grid, fit: Fit) -> Outcome | None:
-    if not (isinstance(task, Task) and task.classes):
+def code_lengths(study: Study, task: Task, grid: Grid, fit: Fit) -> Outcome | None:
+    if not (isinstance(task, RowTask) and task.classes):
         return None
     places = torch.randperm(int(task.train.sentences.max()) + 1, generator=study.random(), device=HOST)
     shuffled = replace(task, train=task.train.take(places[task.train.sentences].argsort(stable=True)))
@@ -203,7 +142,7 @@ ON_INTACT_ACTIVATIONS = {
 }
 
 
-def online_code(task: Task, values: Tensor, penalties: Tensor, settings: SolverSettings) -> tuple[Tensor, Tensor]:
+def online_code(task: RowTask, values: Tensor, penalties: Tensor, settings: SolverSettings) -> tuple[Tensor, Tensor]:
     """Each cell's bits for the training rows in their order, and whether all its fits converged.
 
     Voita and Titov's code sends the labels to someone who has the features. Both sides fit a probe to the labels sent
@@ -231,7 +170,7 @@ def _past_copies(train: Examples, end: int) -> int:
 
 
 def _chances(
-    task: Task, sent: Examples, block: Examples, values: Tensor, penalties: Tensor, settings: SolverSettings
+    task: RowTask, sent: Examples, block: Examples, values: Tensor, penalties: Tensor, settings: SolverSettings
 ) -> tuple[Tensor, Tensor | bool]:
     """What a probe of the rows sent gives to each label of the block, [rows, cells], and whether it converged."""
     seen, labels = sent.targets.unique(return_inverse=True)

@@ -19,6 +19,7 @@ from lingprobe.linear.grid import hold_out
 from lingprobe.models.loading import LanguageModel
 from lingprobe.models.slot_stack import read_shards
 from lingprobe.models.tokenization import EncodedText, RowSource, encode
+from lingprobe.probing.registry import TEXT_TASK
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST
 
@@ -60,7 +61,7 @@ class Files:
     def __init__(
         self, data: str | Path | None, test: str | Path | None, tasks: list[str], spacy_model: str | os.PathLike[str]
     ) -> None:
-        labelled = "label" in tasks
+        labelled = TEXT_TASK in tasks
         if labelled and (data is None or len(tasks) > 1):
             raise InputError("the label task runs alone, on a file of label<TAB>text: give data, and no other task")
         paths = [SAMPLE_CORPUS if data is None else data] + ([] if test is None else [test])
@@ -100,7 +101,7 @@ class Sequences:
         self._count = defaults.SEQUENCES if count is None else count
         if not isinstance(self._count, int) or self._count < _MIN_SEQUENCES:
             raise InputError(f"seqs must be at least {_MIN_SEQUENCES}, to train on and to test on, not {count!r}")
-        if "label" in tasks:
+        if TEXT_TASK in tasks:
             raise InputError("the label task needs a file of label<TAB>text: give data")
         self._annotator = Annotator(spacy_model)
         self._name = f"{self._count} validation sequences{_labelled_by(spacy_model)}"

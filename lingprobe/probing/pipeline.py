@@ -13,10 +13,11 @@ from lingprobe.probing.causal import PATCHED_TASK, Pairs, ablation_scores, choos
 from lingprobe.probing.controls import ON_INTACT_ACTIVATIONS, baseline_scores, ceiling_scores, random_weights_scores
 from lingprobe.probing.dataset import TokenizedDataset
 from lingprobe.probing.probes import Fit, Fitted, Grid, Probes, in_order
+from lingprobe.probing.registry import TEXT_TASK, Task, UnfitTask, build_task
 from lingprobe.probing.statistics import Bootstrap, Outcome, Score
-from lingprobe.probing.structure import ExampleTree, TreeTask, build_tree_task, example_trees
+from lingprobe.probing.structure import ExampleTree, TreeTask, example_trees
 from lingprobe.probing.study import Extraction, Study, StudyConfig
-from lingprobe.probing.tasks import Task, UnfitTask, build_task
+from lingprobe.probing.tasks import RowTask
 from lingprobe.utils.errors import InputError
 from lingprobe.utils.terminal import Stages
 
@@ -45,17 +46,18 @@ def run_study(
         scores += ablation_scores(study, intact)
     if "random-weights" in config.controls:
         scores += study.unless_out_of_memory("The random-weights control", random_weights_scores(study, intact))
-    rows = {task.name: task.sizes for task in tasks}
+    rows, descriptions = {task.name: task.sizes for task in tasks}, {task.name: task.description for task in tasks}
     notes = dataset.notes + _notes(study) + _text_notes(study, ceilings) + study.notes
     probes = Probes.of(model, dataset.pool, int(config.settings.seed), intact)
     trees = dict(sorted(item for parts in by_task for part in parts for item in part.trees.items()))
-    return StudyResults(scores, rows, skipped, dataset.text.words_without_tokens, notes, probes, trees)
+    return StudyResults(scores, rows, descriptions, skipped, dataset.text.words_without_tokens, notes, probes, trees)
 
 
 @dataclass(frozen=True)
 class StudyResults:
     scores: list[Score]
     rows: dict[str, tuple[int, int]]  # for each task, how many trained and how many tested
+    descriptions: dict[str, str]  # of each task
     skipped: dict[str, str]  # task -> why
     words_without_tokens: int
     notes: list[str]
@@ -75,14 +77,14 @@ def _set_up(
     model: LanguageModel,
     dataset: TokenizedDataset,
     config: StudyConfig,
-    tasks: list[Task | TreeTask],
+    tasks: list[Task],
     resources: Resources,
     progress: Stages,
 ) -> Study:
     """Refuses a study that will not fit in memory or on the disk."""
     if resources.world.size > 1:
         targets = [
-            part.targets.tolist() for task in tasks if isinstance(task, Task) for part in (task.train, task.test)
+            part.targets.tolist() for task in tasks if isinstance(task, RowTask) for part in (task.train, task.test)
         ]
         words = [source.word for source in dataset.text.sources]
         resources.world.require_same(options=config.choices(), labels=digest(targets, words))
@@ -98,7 +100,7 @@ def _set_up(
     return study
 
 
-def _probe_grid(study: Study, task: Task | TreeTask, grid: Grid) -> _GridResults:
+def _probe_grid(study: Study, task: Task, grid: Grid) -> _GridResults:
     fit, trees = study.probe(task, grid), {}
     asked = (item for item in ON_INTACT_ACTIVATIONS.items() if item[0] in study.config.controls)
     if isinstance(task, TreeTask) and grid.of_layers:
@@ -108,15 +110,12 @@ def _probe_grid(study: Study, task: Task | TreeTask, grid: Grid) -> _GridResults
     return _GridResults(fit, {name: control.measure(study, task, grid, fit) for name, control in asked}, trees)
 
 
-def _tasks(config: StudyConfig, dataset: TokenizedDataset) -> tuple[list[Task | TreeTask], dict[str, str]]:
-    tasks: list[Task | TreeTask] = []
+def _tasks(config: StudyConfig, dataset: TokenizedDataset) -> tuple[list[Task], dict[str, str]]:
+    tasks: list[Task] = []
     skipped, train, test = {}, dataset.train, dataset.test
     for name in config.tasks:
         try:
-            if name == TreeTask.name:
-                tasks.append(build_tree_task(train, test, int(config.settings.seed)))
-            else:
-                tasks.append(build_task(name, train, test, config.options))
+            tasks.append(build_task(name, train, test, config.options, int(config.settings.seed)))
         except UnfitTask as reason:
             skipped[name] = str(reason)
     if not tasks:
@@ -129,7 +128,7 @@ def _patched_pairs(study: Study, skipped: dict[str, str]) -> Pairs | None:
         return None
     if PATCHED_TASK in skipped:
         raise InputError(f"patching needs the {PATCHED_TASK} task, which cannot run: {skipped[PATCHED_TASK]}")
-    (task,) = (task for task in study.tasks if isinstance(task, Task) and task.name == PATCHED_TASK)
+    (task,) = (task for task in study.tasks if isinstance(task, RowTask) and task.name == PATCHED_TASK)
     return choose_pairs(task, study.random())
 
 
@@ -144,7 +143,7 @@ def _notes(study: Study) -> list[str]:
 
 def _text_notes(study: Study, ceilings: list[Score]) -> list[str]:
     text, train, test = study.dataset.text, study.dataset.train, study.dataset.test
-    labelled, notes = study.config.tasks == ["label"], []
+    labelled, notes = study.config.tasks == [TEXT_TASK], []
     texts, words = ("texts", "Texts") if labelled else ("sentences", "Words")
     tested = {source.sentence: source.text_number for source in test}
     if repeats := sum(number <= train[-1].sentence for number in tested.values()):
@@ -158,7 +157,7 @@ def _text_notes(study: Study, ceilings: list[Score]) -> list[str]:
     if lower := list(ceiling_scores(study.tasks, study.dataset, study.bootstrap, unknown_alike=True)):
         notes.append(f"Only context tells unknown {words.lower()} apart; without it the best is {_listed(lower)}")
     for task in study.tasks:
-        if isinstance(task, Task) and task.classes and (unseen := int((task.test.targets < 0).sum())):
+        if isinstance(task, RowTask) and task.classes and (unseen := int((task.test.targets < 0).sum())):
             notes.append(f"{task.name}: test rows that count as missed because training lacks their class: {unseen:,}")
     return notes
 

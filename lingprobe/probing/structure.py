@@ -17,6 +17,7 @@ from lingprobe.linear.grid import CellRecord, SolverSettings, spearman
 from lingprobe.linear.structural import DEPTH, DISTANCE, Trees, fit_maps, hold_out_trees, project, squared_distances
 from lingprobe.models.tokenization import RowSource
 from lingprobe.probing.dataset import text_numbers
+from lingprobe.probing.registry import Draws
 from lingprobe.probing.statistics import Bootstrap
 from lingprobe.probing.tasks import require_enough_rows
 from lingprobe_kernels import HOST, piece_size
@@ -45,11 +46,18 @@ def build_tree_task(train: Sequence[RowSource], test: Sequence[RowSource], seed:
 
 @dataclass(frozen=True)
 class TreeTask:
+    """A `Task`, probed by one linear map for distances in the tree and one for depths."""
+
     kept: list[Parses]
     stopping: list[Parses]  # training sentences that tell the fit when to stop
     held: list[Parses]  # training sentences that have no part in the fit, and score it
     test: list[Parses]
     name: str = "structure"
+    description: str = "The share of dependency edges that the distances between words recover."
+
+    @property
+    def classes(self) -> list[str]:
+        return []
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -67,13 +75,11 @@ class TreeTask:
         probes.validation.copy_(self.held_out_uuas(partial(probes.geometry, values), values.shape[1]))
         return probes
 
-    def evaluate(
-        self, probes: TreeProbes, values: Tensor, bootstrap: Bootstrap, backend: str = "auto"
-    ) -> dict[str, Tensor]:
+    def evaluate(self, probes: TreeProbes, values: Tensor, bootstrap: Bootstrap, backend: str = "auto") -> Draws:
         """Every back end does this in torch."""
         return self.measure(partial(probes.geometry, values), bootstrap, values.shape[1])
 
-    def measure(self, geometry: Geometry, bootstrap: Bootstrap, cells: int = 1) -> dict[str, Tensor]:
+    def measure(self, geometry: Geometry, bootstrap: Bootstrap, cells: int = 1) -> Draws:
         """The draws of each metric, the main one first."""
         parts = [_sentence_scores(parses, *geometry(parses.trees.rows)) for parses in _pieces(self.test, cells)]
         columns = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
@@ -96,10 +102,13 @@ class TreeTask:
         found, edges = (torch.cat(column).sum(0).cpu().double() for column in zip(*parts, strict=True))
         return found / edges
 
+    def baselines(self, bootstrap: Bootstrap) -> dict[str, Draws]:
+        return {"chain": self.measure(chain, bootstrap)}
+
     def chance(self, bootstrap: Bootstrap) -> Tensor:
         return self.measure(chain, bootstrap)["uuas"]
 
-    def ceiling(self, kinds: Tensor, bootstrap: Bootstrap) -> Tensor:
+    def ceiling(self, kinds: Tensor, bootstrap: Bootstrap) -> Draws:
         """The draws of the best UUAS, if rows with one number in `kinds` are one point and ties fall right."""
         parts = []
         for parses in _pieces(self.test, 1):
@@ -107,7 +116,10 @@ class TreeTask:
             distances = 2.0 * (own[:, :, None] != own[:, None]) + (parses.trees.distances != 1)
             parts.append(_edges(parses, distances[None]))
         found, edges = (torch.cat(column) for column in zip(*parts, strict=True))
-        return bootstrap.mean(found, torch.cat([parses.sentences for parses in self.test]), edges)
+        return {"uuas": bootstrap.mean(found, torch.cat([parses.sentences for parses in self.test]), edges)}
+
+    def control_task(self, random: torch.Generator) -> None:
+        """A word type has no place of its own in a tree."""
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,10 @@ from rich.console import Console
 from lingprobe import __version__
 from lingprobe.models.identity import Signatures
 from lingprobe.models.interventions import parse_heads
-from lingprobe.probing.causal import SWEEP
+from lingprobe.probing.causal import LOSS_TASK, SWEEP
 from lingprobe.probing.pipeline import StudyResults
 from lingprobe.probing.probes import PROBES_FILE
 from lingprobe.probing.structure import ExampleTree, TreeTask
-from lingprobe.probing.tasks import describe_task
 from lingprobe.report import MAKER, fragment, machine_line, spelled, terminal, whole_page
 from lingprobe.report.figures import (
     Curves,
@@ -42,22 +41,19 @@ from lingprobe.report.tables import (
     LEGEND,
     Section,
     ablation_sections,
-    baseline_rows,
     best_head_sections,
     best_heads,
+    best_layer,
     control_sections,
-    estimate,
     head_grid,
-    layer_rows,
     layer_sections,
     main_metric,
-    metric_name,
-    number,
     patching_sections,
     probed_tasks,
     results_table,
     specific_heads,
     specificity_sections,
+    summary,
     unconverged,
 )
 from lingprobe.utils.errors import InputError, require_choice
@@ -69,6 +65,7 @@ RESULTS, PAGE = "results.csv", "report.html"
 _MARKS = {RESULTS: b"task,condition,layer,head,metric", PROBES_FILE: b"lingprobe-probes"}
 _START_BYTES = 2**22
 
+_LOSS_DESCRIPTION = "The model's own loss in predicting the test text's next token."
 _PACKAGES = ("torch", "transformers", "triton", "numba", "numpy", "spacy")
 _WITHOUT_EFFECT_ON_SCORES = ("out", "progress", "distributed", "memory", "cache")
 
@@ -95,6 +92,7 @@ class Report:
         self.table = results_table(results)
         self.versions, self._checksums = versions(settings["device"]), checksums(settings)
         self.probes, self._trees = results.probes, results.trees
+        self._descriptions = results.descriptions | {LOSS_TASK: _LOSS_DESCRIPTION}
         self.skipped = results.skipped
         self.words_without_tokens = results.words_without_tokens
         self.notes = results.notes + [f"{task} was skipped: {reason}" for task, reason in self.skipped.items()]
@@ -112,7 +110,7 @@ class Report:
         run = {"command": command_parts(checked), "was_in_memory": self._was_in_memory}
         run["versions"] = {"back end": self.backend} | machine | self.versions
         facts = {"model": self.model, "corpus": self.corpus, "notes": self.notes, "checksums": self._checksums}
-        return probe_fragment(self.table, self._trees, **facts, **run)
+        return probe_fragment(self.table, self._descriptions, self._trees, **facts, **run)
 
     def grid(self, task: str) -> DataFrame:
         """The heads' accuracy, R² or UUAS, with layers down and heads across."""
@@ -132,9 +130,13 @@ class Report:
         """The heads that beat the majority baseline on pos-ambiguous, most syntax-specific first."""
         return specific_heads(self.table)
 
-    def show(self, console: Console | None = None) -> None:
+    def show(self, console: Console | None = None, *, full: bool = False) -> None:
+        """Print any checks that were asked for, the notes, and last each task's best layer and head.
+
+        With `full`, every layer's scores and the grids of heads come first.
+        """
         machine = machine_line(self.backend, self.settings["device"], self.settings["dtype"])
-        terminal.show(console or Console(), f"{self.model} on {self.corpus}", machine, self.table, self.notes)
+        terminal.show(console or Console(), f"{self.model} on {self.corpus}", machine, self.table, self.notes, full)
 
     def save(self, folder: str | Path) -> None:
         """Write results.csv, report.html, probes.safetensors and a heatmap, TASK.png, for each task."""
@@ -235,21 +237,26 @@ class TaskView(NamedTuple):
     folded: list[Section]
 
 
-def probe_fragment(table: DataFrame, trees: Mapping[int, list[ExampleTree]], **facts: object) -> str:
-    tasks = [_task_view(table, task, trees if task == TreeTask.name else {}) for task in table["task"].unique()]
+def probe_fragment(
+    table: DataFrame, descriptions: Mapping[str, str], trees: Mapping[int, list[ExampleTree]], **facts: object
+) -> str:
+    tasks = [
+        _task_view(table, task, descriptions[task], trees if task == TreeTask.name else {})
+        for task in table["task"].unique()
+    ]
     others = [*specificity_sections(table), *patching_sections(table)]
     legend = LEGEND if table["ci_low"].notna().any() else ""
-    return fragment("probe.html", summary=_summary(table), tasks=tasks, others=others, legend=legend, **facts)
+    return fragment("probe.html", summary=summary(table), tasks=tasks, others=others, legend=legend, **facts)
 
 
-def _task_view(table: DataFrame, task: str, trees: Mapping[int, list[ExampleTree]]) -> TaskView:
+def _task_view(table: DataFrame, task: str, description: str, trees: Mapping[int, list[ExampleTree]]) -> TaskView:
     rows, main, probed = table[table["task"] == task], main_metric(table, task), task in probed_tasks(table)
-    shown = dict.fromkeys([_best_layer(main), 0]) if trees else {}
+    shown = [layer for layer in dict.fromkeys([best_layer(main), 0]) if layer in trees] if trees else []
     ablations = list(ablation_sections(task, main))
     details = [*layer_sections(task, rows), *control_sections(task, rows)]
     return TaskView(
         name=task,
-        question=describe_task(task),
+        question=description,
         sizes=(rows["train_rows"].iloc[0], rows["test_rows"].iloc[0]) if probed else None,
         curves=layer_curves(main),
         heads=score_grid(main),
@@ -259,33 +266,3 @@ def _task_view(table: DataFrame, task: str, trees: Mapping[int, list[ExampleTree
         sections=list(best_head_sections(task, main)) if probed else ablations,
         folded=details + ablations if probed else [],
     )
-
-
-def _summary(table: DataFrame) -> list[dict[str, tuple[str, str]]]:
-    """For each task and column, a figure and what it is of."""
-    lines = []
-    for task in probed_tasks(table):
-        rows = main_metric(table, task)
-        metric, layers, baselines = rows["metric"].iloc[0], layer_rows(rows), baseline_rows(rows)["value"]
-        ceiling, baselines = baselines.get("ceiling"), baselines.drop("ceiling", errors="ignore")
-        layer, baseline = _best_layer(rows), baselines.fillna(-float("inf")).idxmax()
-        line = {
-            "task": (task, metric_name(metric)),
-            "best baseline": (number(baselines[baseline], metric), baseline),
-            "embeddings": (number(layers.at[0, "value"], metric), "layer 0"),
-            "best layer": (estimate(layers.loc[layer]), f"layer {layer}"),
-        }
-        if not (heads := best_heads(rows).assign(metric=metric)).empty:
-            line["best head"] = estimate(heads.iloc[0]), f"head {heads.at[0, 'layer']},{heads.at[0, 'head']}"
-            if table["beats_baseline"].notna().any():
-                line["heads above chance"] = str(heads["beats_baseline"].sum()), f"of {len(heads)}"
-        if ceiling is not None:
-            line["best possible"] = number(ceiling, metric), "ceiling"
-        lines.append(line)
-    columns = dict.fromkeys((column for line in lines for column in line), ("", ""))
-    return [columns | line for line in lines]
-
-
-def _best_layer(rows: DataFrame) -> int:
-    """On held-out training rows."""
-    return int(layer_rows(rows)["validation"].fillna(-float("inf")).idxmax())

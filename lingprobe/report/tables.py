@@ -150,7 +150,7 @@ def layer_sections(task: str, rows: DataFrame) -> Iterator[Section]:
         for metric, own in metrics[start : start + 2]:
             layers = layer_rows(own).rename(index="layer {}".format)
             columns[metric_name(metric)] = estimates(baseline_rows(own)) | estimates(layers)
-            if len(columns) == 1:
+            if len(columns) == 1 and "layer 0" in layers.index:
                 columns["gain over layer 0"] = estimates(layers.iloc[1:], "gain")
         sizes = f"{first['train_rows']:,} training rows, {first['test_rows']:,} test rows"
         yield labelled_section(f"Baselines and layers: {task} ({sizes})" if not start else "", "", columns)
@@ -227,3 +227,31 @@ def patching_sections(table: DataFrame) -> Iterator[Section]:
             "difference": estimates(donated, "change"),
         }
         yield labelled_section(f"Patching {head}: % of ambiguous words that flip to the other tag", "layer", columns)
+
+
+def summary(table: DataFrame) -> list[dict[str, tuple[str, str]]]:
+    """For each task and column, a figure and what it is of."""
+    lines = []
+    for task in probed_tasks(table):
+        rows = main_metric(table, task)
+        metric, layers, baselines = rows["metric"].iloc[0], layer_rows(rows), baseline_rows(rows)["value"]
+        ceiling, baselines = baselines.get("ceiling"), baselines.drop("ceiling", errors="ignore")
+        layer, baseline = best_layer(rows), baselines.fillna(-float("inf")).idxmax()
+        line = {"task": (task, metric_name(metric)), "best baseline": (number(baselines[baseline], metric), baseline)}
+        if 0 in layers.index:
+            line["embeddings"] = number(layers.at[0, "value"], metric), "layer 0"
+        line["best layer"] = estimate(layers.loc[layer]), f"layer {layer}"
+        if not (heads := best_heads(rows).assign(metric=metric)).empty:
+            line["best head"] = estimate(heads.iloc[0]), f"head {heads.at[0, 'layer']},{heads.at[0, 'head']}"
+            if table["beats_baseline"].notna().any():
+                line["heads above chance"] = str(heads["beats_baseline"].sum()), f"of {len(heads)}"
+        if ceiling is not None:
+            line["best possible"] = number(ceiling, metric), "ceiling"
+        lines.append(line)
+    columns = dict.fromkeys((column for line in lines for column in line), ("", ""))
+    return [columns | line for line in lines]
+
+
+def best_layer(rows: DataFrame) -> int:
+    """On held-out training rows. `rows` are those of a main metric."""
+    return int(layer_rows(rows)["validation"].fillna(-float("inf")).idxmax())

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from pandas import DataFrame
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
 from lingprobe.probing.causal import LOSS_TASK, SWEEP
+from lingprobe.probing.structure import TreeTask
 from lingprobe.report.tables import (
     LEGEND,
     Section,
@@ -25,6 +26,7 @@ from lingprobe.report.tables import (
     patching_sections,
     probed_tasks,
     specificity_sections,
+    summary,
     unsure_changes,
 )
 from lingprobe.utils.files import write_whole
@@ -32,39 +34,66 @@ from lingprobe.utils.terminal import printable
 
 _Headed = Iterator[tuple[str, Table]]
 
+_SUMMARY_COLUMNS = ("task", "best baseline", "best layer", "best head")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def show(console: Console, title: str, machine: str, table: DataFrame, notes: list[str]) -> None:
+def show(console: Console, title: str, machine: str, table: DataFrame, notes: list[str], full: bool) -> None:
+    """The notes and the summary come last, so that they stay on the screen however long the rest is."""
+    has_intervals = table["ci_low"].notna().any()
     console.print(Text(printable(title), style="bold"), soft_wrap=True)
     console.print(machine, style="dim", highlight=False, soft_wrap=True)
-    if table["ci_low"].notna().any():
+    if full and has_intervals:
         console.print(LEGEND, style="dim", highlight=False)
-    for heading, section in _sections(table, console.width):
+    for heading, section in _sections(table, console.width, full):
         console.print(Text(f"\n{heading}".rstrip(), style="bold"), soft_wrap=True)
         console.print(section)
+    console.print()
     for note in notes:
         console.print(Text(printable(note), style="yellow"), soft_wrap=True)
+    if not full:
+        console.print("For every layer and head, use --full or show(full=True)", style="dim", highlight=False)
+    heading = f"Test scores{' with 95% intervals' * bool(has_intervals)}; cells chosen on held-out training rows"
+    console.print(Text(heading, style="bold"), soft_wrap=True)
+    console.print(_summary_table(table))
 
 
-def plain_table(headers: Iterable[str], rows: Iterable[Iterable[str | Text]], compact: bool = False) -> Table:
+def _summary_table(table: DataFrame) -> Table:
+    """Two lines for each task: the figures, and under each what it is of."""
+    lines = summary(table)
+    columns = [column for column in _SUMMARY_COLUMNS if column in lines[0]]
+    entries = ([line[column] for column in columns] for line in lines)
+    rows = ([Text.assemble(figure, "\n", (caption, "dim")) for figure, caption in own] for own in entries)
+    return plain_table(columns, rows, justify="left")
+
+
+def plain_table(
+    headers: Iterable[str],
+    rows: Iterable[Iterable[str | Text]],
+    compact: bool = False,
+    justify: JustifyMethod = "right",
+) -> Table:
     table = Table(box=None if compact else box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
     for header in headers:
-        table.add_column(Text(printable(header, keep="\n")), justify="right", overflow="fold")
+        table.add_column(Text(printable(header, keep="\n")), justify=justify, overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(entry)) if isinstance(entry, str) else entry for entry in row))
     return table
 
 
-def _sections(table: DataFrame, width: int) -> _Headed:
+def _sections(table: DataFrame, width: int, full: bool) -> _Headed:
+    """Without `full`, only what the summary leaves out of the results that an option asked for."""
     mains = {task: main_metric(table, task) for task in table["task"].unique()}
     for task in probed_tasks(table):
         rows = table[table["task"] == task]
-        yield from _tables(layer_sections(task, rows))
-        yield from _head_grid(task, mains[task], width)
-        yield from _tables(best_head_sections(task, mains[task]))
+        if full or task == TreeTask.name:
+            yield from _tables(layer_sections(task, rows))
+        if full:
+            yield from _head_grid(task, mains[task], width)
+            yield from _tables(best_head_sections(task, mains[task]))
         yield from _tables(control_sections(task, rows))
-    yield from _tables(specificity_sections(table))
+    if full:
+        yield from _tables(specificity_sections(table))
     for task, rows in mains.items():
         yield from _tables(ablation_sections(task, rows))
     for task, rows in mains.items():

@@ -11,6 +11,8 @@ from tiny_models import tiny_model, tiny_tokenizer
 from lingprobe import InputError, probe
 from lingprobe.cli.main import main
 from lingprobe.data.conllu import SAMPLE_CORPUS
+from lingprobe.probing.registry import TASKS, Labels
+from lingprobe.report.tables import estimate, number
 from lingprobe.utils.files import write_whole
 
 KEY = ["task", "condition", "layer", "head", "metric"]
@@ -25,11 +27,13 @@ def small_files(tmp_path, monkeypatch):
 
 
 def test_the_default_job(tiny_folder, capsys):
-    assert main(["probe", "--model", str(tiny_folder)]) == 0
+    assert main(["probe", "--model", str(tiny_folder), "--full"]) == 0
     printed = capsys.readouterr()
     sections = ["model-labelled", "Baselines", "gain over layer 0", "Heads: pos-ambiguous", "syntax-specific"]
+    sections += ["best baseline"]
     assert sorted(sections, key=printed.out.index) == sections
     assert "probing the text" in printed.err
+    assert "--full" not in Path("lingprobe-results/report.html").read_text(encoding="utf-8")
     table = pandas.read_csv("lingprobe-results/results.csv")
     probes = table[table.condition == "probe"]
     assert not table.duplicated(KEY).any()
@@ -43,6 +47,53 @@ def test_the_default_job(tiny_folder, capsys):
     assert (layers.gain_ci_high - layers.gain_ci_low).gt(0).tolist() == [False, True, True]
     for task in ("pos", "pos-ambiguous", "depth", "identity"):
         assert Path(f"lingprobe-results/{task}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_default_output_fits_one_screen_and_ends_with_the_finding(tiny_folder, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr("lingprobe.report.report.heatmap_png", lambda *_: b"")  # slow, and tested above
+    assert main(["probe", "--model", str(tiny_folder), "--l2", "0.1", "--resamples", "100"]) == 0
+    printed = capsys.readouterr()
+    lines = (printed.err + printed.out.replace(str(tiny_folder), "openai-community/gpt2")).splitlines()
+    assert sum(max(-(-len(line) // 80), 1) for line in lines) <= 24
+    table = pandas.read_csv("lingprobe-results/results.csv").query("metric in ['accuracy', 'r2']")
+    for (task, rows), figures, captions in zip(
+        table.groupby("task", sort=False), lines[-8::2], lines[-7::2], strict=True
+    ):
+        baseline = rows[rows.layer.isna() & (rows.condition != "ceiling")].nlargest(1, "value").iloc[0]
+        layer, head = (own.nlargest(1, "validation").iloc[0] for _, own in rows.groupby(rows["head"].notna()))
+        shown = [task, number(baseline.value, baseline.metric), estimate(layer), estimate(head)]
+        assert " ".join(figures.split()) == " ".join(shown)
+        cells = f"{baseline.condition} layer {layer.layer:.0f} head {head.layer:.0f},{head['head']:.0f}"
+        assert " ".join(captions.split()).endswith(cells)
+
+
+def test_the_summary_passes_over_the_ceiling_and_follows_the_notes_and_the_structure_metrics(tiny_folder, capsys):
+    report = probe(
+        tiny_folder, "train.conllu", tasks="pos", struct=True, layers=[1], heads=False, epochs=2, resamples=0
+    )
+    report.table.loc[report.table.condition == "position", ["condition", "value"]] = "ceiling", 1.0
+    report.show()
+    details, finding = capsys.readouterr().out.split("best baseline")
+    assert all(part in details for part in ("root accuracy", "did not converge"))
+    assert ("layers: pos" in details, "ceiling" in finding, "best head" in finding) == (False, False, False)
+    assert all(part in finding for part in ("lookup", "chain", "UUAS"))
+
+
+def test_a_new_task_is_one_function_and_one_line(tiny_folder, capsys, monkeypatch):
+    def word_length(train, options):
+        return lambda source: len(source.word.form)
+
+    monkeypatch.setitem(TASKS, "word-length", Labels("How many characters a word has.", word_length))
+    monkeypatch.setenv("COLUMNS", "200")
+    with pytest.raises(SystemExit):
+        main(["probe", "--help"])
+    assert "word-length" in capsys.readouterr().out
+    checks = {"controls": "selectivity", "ablate": "1,1", "l2": 0.1, "resamples": 0}
+    report = probe(tiny_folder, "train.conllu", tasks="word-length", layers=[1], **checks)
+    conditions = set(report.table.query("task == 'word-length'").condition) - {"ceiling"}
+    assert conditions == {"majority", "lookup", "position", "probe", "control-task", "selectivity", "ablate:1,1"}
+    assert "How many characters a word has." in report._repr_html_()
 
 
 def test_options_and_a_second_run_that_keeps_the_first(tiny_folder):

@@ -9,7 +9,7 @@ import torch
 from lingprobe import AttributeHead, InputError
 from lingprobe.data import open_sentences
 from lingprobe.data.raw_text import read_paragraphs
-from lingprobe.probing.tasks import _poles
+from lingprobe.probing.registry import _poles
 from lingprobe.steering.bags import read_bags
 from lingprobe.steering.samples import load_samples
 from lingprobe.utils.files import read_lines

@@ -25,7 +25,7 @@ from lingprobe.models.loading import open_model
 from lingprobe.models.tokenization import encode
 from lingprobe.probing import pipeline
 from lingprobe.probing.study import Study
-from lingprobe.probing.tasks import Task
+from lingprobe.probing.tasks import RowTask
 from lingprobe_kernels import devices
 
 # Ridge takes few operations, each of which is slow on the pretend card.
@@ -133,9 +133,9 @@ def test_a_bf16_checkpoint_runs_in_fp32_on_a_card_without_bf16(source, tmp_path)
 
 
 def test_the_default_job_makes_few_launches_outside_the_solvers(pretend, monkeypatch):
-    in_solvers, fit = [], Task.fit
+    in_solvers, fit = [], RowTask.fit
     # The pretend card is slow, and the fits are not what is counted.
-    monkeypatch.setattr(Task, "fit", lambda task, values, *more: fit(task, values.cpu(), *more).to(values.device))
+    monkeypatch.setattr(RowTask, "fit", lambda task, values, *more: fit(task, values.cpu(), *more).to(values.device))
 
     def count(owner, name):
         original = getattr(owner, name)
@@ -147,7 +147,7 @@ def test_the_default_job_makes_few_launches_outside_the_solvers(pretend, monkeyp
 
         monkeypatch.setattr(owner, name, counted)
 
-    for owner, name in ((Task, "fit"), (ProbeGrid, "top_classes"), (ProbeGrid, "outputs")):
+    for owner, name in ((RowTask, "fit"), (ProbeGrid, "top_classes"), (ProbeGrid, "outputs")):
         count(owner, name)
     # A token for each word, which is about what GPT-2's own tokenizer makes of the sample.
     forms = dict.fromkeys(["?", "<|endoftext|>", *(word.form for own in sample_sentences() for word in own.words)])
@@ -171,7 +171,7 @@ def test_a_gpu_without_fp64_like_apples_only_runs_the_model(pretend, run, on_cpu
         if name.startswith("lingprobe") and vars(module).get("widest_float") is widest:
             monkeypatch.setattr(module, "widest_float", as_on_mps)
     before(monkeypatch, type(torch.ones(1, device="cuda")), "__new__", lambda _, host, *__: dtypes.add(host.dtype))
-    before(monkeypatch, Task, "fit", lambda _, values, *__: fitted_on.add(values.device.type))
+    before(monkeypatch, RowTask, "fit", lambda _, values, *__: fitted_on.add(values.device.type))
     report = run(device="cuda", **CAUSAL_CHECKS)
     assert_same_scores(report.table, expected, 0.01)
     assert (torch.float32 in dtypes, torch.float64 in dtypes, fitted_on) == (True, False, {"cpu"})

@@ -11,14 +11,14 @@ from tiny_models import tiny_model, tiny_tokenizer
 
 from lingprobe import probe
 from lingprobe.linear.grid import VALIDATION_SHARE, SolverSettings, hold_out
-from lingprobe.probing.controls import control_task, online_code
+from lingprobe.probing.controls import online_code
 from lingprobe.probing.statistics import Bootstrap
 
 
 def test_a_control_task_labels_each_type_once_at_the_real_frequencies():
     words = [row for number in range(1000) for row in tagged(f"w{number}", **{"N" if number % 5 else "V": 2})]
     task = task_of("pos", words, words[:200] + tagged("new", N=2))
-    control = control_task(task, torch.Generator().manual_seed(0))
+    control = task.control_task(torch.Generator().manual_seed(0))
     labels = control.train.targets
     assert torch.equal(labels[::2], labels[1::2])
     assert torch.equal(labels[:200], control.test.targets[:200])

@@ -17,9 +17,9 @@ from lingprobe.linear.grid import SolverSettings
 from lingprobe.models.tokenization import RowSource
 from lingprobe.probing.controls import online_code
 from lingprobe.probing.dataset import split
+from lingprobe.probing.registry import TaskOptions, build_task
 from lingprobe.probing.statistics import Bootstrap
 from lingprobe.probing.structure import build_tree_task
-from lingprobe.probing.tasks import TaskOptions, build_task
 
 
 def sentence(text, document):

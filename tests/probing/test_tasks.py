@@ -11,8 +11,8 @@ from lingprobe.data.sentence import Word
 from lingprobe.models.tokenization import RowSource
 from lingprobe.probing.controls import baseline_scores
 from lingprobe.probing.dataset import split, training_rows_of
+from lingprobe.probing.registry import TaskOptions, UnfitTask, build_task
 from lingprobe.probing.statistics import Bootstrap
-from lingprobe.probing.tasks import TaskOptions, UnfitTask, build_task
 
 
 def task_of(name, train, test, ambig_min=0.15, valence=None):
