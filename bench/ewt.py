@@ -2,7 +2,7 @@
 
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from lingprobe.models.loading import load_pretrained, open_model
 from lingprobe.models.spec import find_model_spec
 from lingprobe.probing.dataset import Files, TokenizedDataset
 from lingprobe.probing.registry import TaskOptions, build_task
-from lingprobe.probing.tasks import Examples
+from lingprobe.probing.tasks import Examples, RowTask
 
 GRIDS = {"layers": 13, "heads": 144}
 
@@ -39,7 +39,7 @@ def extraction(device: torch.device) -> Timing[tuple[Tensor, Tensor]]:
 
 def problem(task_name: str, grid: str, l2: float | str, device: torch.device) -> Problem:
     text, values = dataset(), extraction(device).result[list(GRIDS).index(grid)]
-    task = build_task(task_name, text.train, text.test, TaskOptions(defaults.AMBIG_MIN))
+    task = cast(RowTask, build_task(task_name, text.train, text.test, TaskOptions(defaults.AMBIG_MIN)))
 
     def chosen(examples: Examples, part: Tensor) -> tuple[Tensor, Tensor]:
         targets = examples.targets if task.classes else examples.targets[:, 0].float()

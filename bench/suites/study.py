@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from sklearn.linear_model import LogisticRegressionCV
@@ -30,6 +30,7 @@ from lingprobe.probing.dataset import Files
 from lingprobe.probing.registry import TaskOptions, build_task
 from lingprobe.probing.statistics import Bootstrap
 from lingprobe.probing.structure import TreeProbes, build_tree_task, chain
+from lingprobe.probing.tasks import RowTask
 from lingprobe.steering.classifier import fit_head, text_states
 
 
@@ -41,7 +42,8 @@ def cases(device: torch.device) -> Cases:
 def intervals(case: str, device: torch.device) -> Iterator[Row]:
     """Scoring made-up predictions of every default task on GPT-2's cells and EWT test."""
     text, cells = ewt.dataset(), sum(ewt.GRIDS.values())
-    tasks = [build_task(name, text.train, text.test, TaskOptions(defaults.AMBIG_MIN)) for name in defaults.TASKS]
+    options = TaskOptions(defaults.AMBIG_MIN)
+    tasks = [cast(RowTask, build_task(name, text.train, text.test, options)) for name in defaults.TASKS]
     guesses = [task.test.targets[torch.randint(task.sizes[1], (task.sizes[1], cells))] for task in tasks]
 
     def score(resamples: int) -> None:

@@ -187,3 +187,4 @@ def _best_answers(task: RowTask, kinds: Tensor) -> Tensor:
 
 
 Task = RowTask
+__all__ = ["Examples", "RowTask", "Task", "TaskOptions", "build_row_task", "require_enough_rows", "require_tasks"]
