@@ -9,7 +9,7 @@ from lingprobe import defaults
 from lingprobe.activations.budget import parse_size
 from lingprobe.activations.loader import Resources
 from lingprobe.data import is_labelled
-from lingprobe.data.sentence import POOLS
+from lingprobe.data.sentence import POOLERS
 from lingprobe.linear.grid import SolverSettings
 from lingprobe.models.identity import Signature, model_signatures
 from lingprobe.models.interventions import Heads, parse_heads
@@ -37,6 +37,7 @@ def probe(
     *,
     layers: Sequence[int] | None = None,
     heads: bool = True,
+    site: str = defaults.SITE,
     struct: bool = False,
     controls: bool | str | Sequence[str] = False,
     ablate: Heads = None,
@@ -67,6 +68,7 @@ def probe(
 
     `data` and `test` are CoNLL-U, plain text (.txt) or labelled texts (.tsv, .csv). Without `test`, a quarter of
     `data` is held out. Without `data`, a slot-stack model reads its own shards and any other the built-in sample.
+    A whole-layer cell reads `site`: the "residual" stream, the "attention" output or the "mlp" hidden units.
     With `out`, the report is also saved to that folder. With a `signature` from an earlier report's page, any other
     weights than that report's are refused. docs/probing.md explains each option, and
     docs/scale.md `memory`, `cache`, `device_map` and `distributed`, with which every rank must make this call.
@@ -82,6 +84,7 @@ def probe(
         options=TaskOptions(ambig_min, valence),
         layers=layers,
         heads=heads,
+        site=site,
         settings=SolverSettings(l2, backend, seed, epochs),
         resamples=resamples,
         controls=_names(defaults.CONTROLS if controls is True else controls or ()),
@@ -91,11 +94,10 @@ def probe(
         patched=patched,
     )
     pool = pool or ("mean" if "label" in config.tasks else "every" if is_model_file(model) else defaults.POOL)
-    require_choice("pool", pool, POOLS)
+    require_choice("pool", pool, POOLERS)
     resources = Resources(parse_size(memory), None if cache is None else Path(cache), world)
-    if not isinstance(model, tuple | list) and device_map is None:
-        device = world.own_device(device)
-    operations_for(backend, fitting_device(device_for(model, device)))
+    ranks = world if device_map is None else None  # a map may use every GPU
+    operations_for(backend, fitting_device(device_for(model, device, ranks)))
     expected = None if signature is None else Signature.parse(signature)
     out, stages = out if world.rank == 0 else None, shown_progress if progress and world.rank == 0 else hidden_progress
     if out is not None:
@@ -104,7 +106,14 @@ def probe(
         require_writable(Path(cache))
     corpus = _corpus(model, data, test, seqs, config, spacy_model)
     opened = open_model(
-        model, device, dtype, checkpoint=ckpt, with_loss=bool(ablated or sweep), seed=int(seed), device_map=device_map
+        model,
+        device,
+        dtype,
+        checkpoint=ckpt,
+        with_loss=bool(ablated or sweep),
+        seed=int(seed),
+        device_map=device_map,
+        world=ranks,
     )
     probed_layers = config.layers_of(opened.spec)  # before any text is annotated
     if expected and not expected.matches(model_signatures(opened, like=expected).final, exactly=True):

@@ -8,6 +8,7 @@ SENTIMENT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-engli
 TOP_HEADS = 16
 TASKS = ("pos", "pos-ambiguous", "depth", "identity")
 POOL = "last"
+SITE = "residual"
 AMBIG_MIN = 0.15
 SPACY_MODEL = "en_core_web_sm"
 SEQUENCES = 64

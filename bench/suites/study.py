@@ -22,7 +22,7 @@ from lingprobe.data.labelled import read_labelled
 from lingprobe.decoding.decoder import open_causal_model
 from lingprobe.linear.grid import SolverSettings
 from lingprobe.linear.structural import DISTANCE, fit_maps
-from lingprobe.models.capture import Batch, capture
+from lingprobe.models.capture import Batch, HookPoint, capture
 from lingprobe.models.interventions import Head, replacing, run_variants
 from lingprobe.models.loading import open_model
 from lingprobe.models.tokenization import encode
@@ -68,7 +68,9 @@ def sweep(case: str, device: torch.device) -> Iterator[Row]:
         found = []
         for layer in (3, 10):
             edits = [partial(zeroing, Head(layer, head)) for head in range(1, 13)]
-            found.append(run_variants(model, text, edits, layer if reuse else 1, [12], model.loss, lambda rows: None))
+            found.append(
+                run_variants(model, text, edits, layer if reuse else 1, [HookPoint(12)], model.loss, lambda rows: None)
+            )
         return torch.cat([variants.losses for variants in found])
 
     ours, whole = (timed(partial(losses, reuse), device) for reuse in (True, False))

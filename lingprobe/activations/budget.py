@@ -20,7 +20,7 @@ _SAFE_SHARE = 0.6
 _UNITS = "KMGT"
 # The buffers of a run on a few sentences. Like Python and the model, they come on top of the budget.
 _IN_ANY_RUN = 2**25
-_CPU_GROUP_BYTES, _CPU_GROUP_ROWS, _CPU_GROUP_SITES = 2**29, 2**18, 4
+_CPU_GROUP_BYTES, _CPU_GROUP_ROWS, _CPU_GROUP_POINTS = 2**29, 2**18, 4
 # Two downloads are under way at a time, torch rounds pinned memory up to a power of two, and a file takes a copy.
 _COPIES_IN_TRANSIT, _MAX_DOWNLOAD_BYTES = 5, 2**30
 # oneDNN compiles code for each shape of product on a CPU. It and torch each keep that of so many shapes.
@@ -56,12 +56,12 @@ def max_shapes_kept() -> int:
     return max(int(limit if limit.isdecimal() else _USUAL_SHAPES) for limit in limits)
 
 
-def sites_together(rows: int, row_bytes: int, device: torch.device) -> int:
+def points_together(rows: int, row_bytes: int, device: torch.device) -> int:
     """Rounding depends on a cell's group, and can tip a penalty. So on a CPU, the job alone decides the groups.
 
     A GPU gains too much from large groups for that.
     """
-    most = min(_CPU_GROUP_BYTES // (rows * row_bytes), _CPU_GROUP_ROWS // rows, _CPU_GROUP_SITES)
+    most = min(_CPU_GROUP_BYTES // (rows * row_bytes), _CPU_GROUP_ROWS // rows, _CPU_GROUP_POINTS)
     return max(most, 1) if device == HOST else 1
 
 
@@ -69,7 +69,7 @@ class Overhead(NamedTuple):
     """What a study needs beside its activations, in bytes."""
 
     held: int = 0  # on the host, throughout: the text, the labels, the resamples and the results
-    fitting: int = 0  # to fit and score the sites that are never parted
+    fitting: int = 0  # to fit and score the points that are never parted
     interventions: int = 0  # to ablate or patch one head, while no store is open
 
 
@@ -77,15 +77,15 @@ class Overhead(NamedTuple):
 class Needs:
     """In bytes, for one rank."""
 
-    kept: int  # all its sites
-    site: int  # the widest
-    together: int  # how many sites are never parted
+    kept: int  # all its hook points
+    point: int  # the widest
+    together: int  # how many points are never parted
     chunk: int  # the largest, while it is read and sent
     overhead: Overhead
 
     @property
     def fitting(self) -> int:
-        return self.together * self.site + self.overhead.fitting
+        return self.together * self.point + self.overhead.fitting
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Budget:
 
     def place_for(self, needs: Needs) -> torch.device | None:
         """Where the activations wait. None stands for the disk."""
-        work = max(needs.fitting + needs.site * (self.device != HOST), needs.chunk)
+        work = max(needs.fitting + needs.point * (self.device != HOST), needs.chunk)
         if needs.kept + work <= self.room(self.device, needs.overhead):
             return self.device
         return HOST if self.device != HOST and self.fits_on_host(needs) else None
@@ -146,11 +146,11 @@ class Budget:
         on_host = self.room(HOST, needs.overhead) - needs.kept * (place == HOST)
         return min(on_host // _COPIES_IN_TRANSIT, self.spare(needs, place) // 4, _MAX_DOWNLOAD_BYTES)
 
-    def sites_at_once(self, needs: Needs, place: torch.device | None) -> int:
+    def points_at_once(self, needs: Needs, place: torch.device | None) -> int:
         """On a GPU, the solvers may take several times what they are given."""
         if self.device == HOST:
             return needs.together
-        return max((self.spare(needs, place) - needs.overhead.fitting) // ((1 + GPU_SCRATCH) * needs.site), 1)
+        return max((self.spare(needs, place) - needs.overhead.fitting) // ((1 + GPU_SCRATCH) * needs.point), 1)
 
     def trim_heap(self) -> None:
         """glibc keeps freed memory in scattered pieces, which add up to hundreds of MB. Returning it costs time."""

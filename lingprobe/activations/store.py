@@ -23,7 +23,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lingprobe.models.capture import Site, like_lengths, spans_of
+from lingprobe.models.capture import HookPoint, like_lengths, spans_of
 from lingprobe.models.identity import are_close, digest, long_trial_states, run_digests
 from lingprobe.models.loading import LanguageModel
 from lingprobe.models.tokenization import Window
@@ -43,18 +43,18 @@ CHUNK_TOKENS = _BATCH_TOKENS * _BATCHES
 
 
 class ActivationStore(ABC):
-    """For each chunk of text and each site, a tensor [spans, width]."""
+    """For each chunk of text and each hook point, a tensor [spans, width]."""
 
     device = HOST  # where `put` is best given its states
 
     @abstractmethod
-    def holds(self, chunk: Chunk, site: Site) -> bool: ...
+    def holds(self, chunk: Chunk, point: HookPoint) -> bool: ...
 
     @abstractmethod
-    def put(self, chunk: Chunk, states: Mapping[Site, Tensor]) -> None: ...
+    def put(self, chunk: Chunk, states: Mapping[HookPoint, Tensor]) -> None: ...
 
     @abstractmethod
-    def get(self, chunk: Chunk, sites: Sequence[Site]) -> Iterator[Tensor]: ...
+    def get(self, chunk: Chunk, points: Sequence[HookPoint]) -> Iterator[Tensor]: ...
 
     def making_room(self, work: Callable[[], Result]) -> Result:
         """If a GPU runs out of memory in `work`, a store that is on it moves away, and `work` is repeated."""
@@ -63,18 +63,18 @@ class ActivationStore(ABC):
 
 class MemoryStore(ActivationStore):
     def __init__(self, device: torch.device) -> None:
-        self.device, self.states = device, dict[tuple[Chunk, Site], Tensor]()
+        self.device, self.states = device, dict[tuple[Chunk, HookPoint], Tensor]()
 
-    def holds(self, chunk: Chunk, site: Site) -> bool:
-        return (chunk, site) in self.states
+    def holds(self, chunk: Chunk, point: HookPoint) -> bool:
+        return (chunk, point) in self.states
 
-    def put(self, chunk: Chunk, states: Mapping[Site, Tensor]) -> None:
-        for site, own in states.items():
+    def put(self, chunk: Chunk, states: Mapping[HookPoint, Tensor]) -> None:
+        for point, own in states.items():
             # Pinned memory is scarce, and is needed for the next copy.
-            self.states[chunk, site] = own.to(self.device, copy=own.is_cpu and own.is_pinned())
+            self.states[chunk, point] = own.to(self.device, copy=own.is_cpu and own.is_pinned())
 
-    def get(self, chunk: Chunk, sites: Sequence[Site]) -> Iterator[Tensor]:
-        return (self.states[chunk, site] for site in sites)
+    def get(self, chunk: Chunk, points: Sequence[HookPoint]) -> Iterator[Tensor]:
+        return (self.states[chunk, point] for point in points)
 
 
 class GpuStore(ActivationStore):
@@ -85,14 +85,14 @@ class GpuStore(ActivationStore):
         self._on_gpu = MemoryStore(device)
         self._current: ActivationStore = self._on_gpu
 
-    def holds(self, chunk: Chunk, site: Site) -> bool:
-        return self._current.holds(chunk, site)
+    def holds(self, chunk: Chunk, point: HookPoint) -> bool:
+        return self._current.holds(chunk, point)
 
-    def put(self, chunk: Chunk, states: Mapping[Site, Tensor]) -> None:
+    def put(self, chunk: Chunk, states: Mapping[HookPoint, Tensor]) -> None:
         self.making_room(lambda: self._current.put(chunk, states))
 
-    def get(self, chunk: Chunk, sites: Sequence[Site]) -> Iterator[Tensor]:
-        return self._current.get(chunk, sites)
+    def get(self, chunk: Chunk, points: Sequence[HookPoint]) -> Iterator[Tensor]:
+        return self._current.get(chunk, points)
 
     def making_room(self, work: Callable[[], Result]) -> Result:
         try:
@@ -101,8 +101,8 @@ class GpuStore(ActivationStore):
             if self.device == HOST:
                 raise
         self.device, self._current = HOST, self._fallback()
-        for chunk, site in list(self._on_gpu.states):
-            self._current.put(chunk, {site: self._on_gpu.states.pop((chunk, site))})
+        for chunk, point in list(self._on_gpu.states):
+            self._current.put(chunk, {point: self._on_gpu.states.pop((chunk, point))})
         return work()
 
 
@@ -110,20 +110,20 @@ class ScratchStore(ActivationStore):
     """One file with no name, which the system frees however the process ends."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._places = file, dict[tuple[Chunk, Site], tuple[int, torch.Size, torch.dtype]]()
+        self._file, self._places = file, dict[tuple[Chunk, HookPoint], tuple[int, torch.Size, torch.dtype]]()
 
-    def holds(self, chunk: Chunk, site: Site) -> bool:
-        return (chunk, site) in self._places
+    def holds(self, chunk: Chunk, point: HookPoint) -> bool:
+        return (chunk, point) in self._places
 
-    def put(self, chunk: Chunk, states: Mapping[Site, Tensor]) -> None:
+    def put(self, chunk: Chunk, states: Mapping[HookPoint, Tensor]) -> None:
         with _using_scratch():
-            for site, own in states.items():
-                self._places[chunk, site] = self._file.seek(0, os.SEEK_END), own.shape, own.dtype
+            for point, own in states.items():
+                self._places[chunk, point] = self._file.seek(0, os.SEEK_END), own.shape, own.dtype
                 self._file.write(own.cpu().view(torch.uint8).numpy().data)
             self._file.flush()
 
-    def get(self, chunk: Chunk, sites: Sequence[Site]) -> Iterator[Tensor]:
-        for offset, shape, dtype in (self._places[chunk, site] for site in sites):
+    def get(self, chunk: Chunk, points: Sequence[HookPoint]) -> Iterator[Tensor]:
+        for offset, shape, dtype in (self._places[chunk, point] for point in points):
             states = torch.empty(shape, dtype=dtype, device=HOST)
             with _using_scratch():
                 self._file.seek(offset)
@@ -189,18 +189,18 @@ class CacheStore(ActivationStore):
     def under(self, edit: object) -> CacheStore:
         return CacheStore(self._folder / digest(edit))
 
-    def holds(self, chunk: Chunk, site: Site) -> bool:
-        return str(site) in self._contents_of(chunk)
+    def holds(self, chunk: Chunk, point: HookPoint) -> bool:
+        return str(point) in self._contents_of(chunk)
 
-    def put(self, chunk: Chunk, states: Mapping[Site, Tensor]) -> None:
+    def put(self, chunk: Chunk, states: Mapping[HookPoint, Tensor]) -> None:
         waiting, most = iter(states.items()), max(_FILE_BYTES // max(own.nbytes for own in states.values()), 1)
-        while tensors := {str(site): own for site, own in islice(waiting, most)}:
+        while tensors := {str(point): own for point, own in islice(waiting, most)}:
             path = self._folder / f"{chunk.name}-{digest(sorted(tensors))}{_SUFFIX}"
             write_tensors(path, _CACHE_FORMAT, _CACHE_VERSION, tensors, {})
             self._contents_of(chunk).update(dict.fromkeys(tensors, path))
 
-    def get(self, chunk: Chunk, sites: Sequence[Site]) -> Iterator[Tensor]:
-        for name in map(str, sites):
+    def get(self, chunk: Chunk, points: Sequence[HookPoint]) -> Iterator[Tensor]:
+        for name in map(str, points):
             path = self._contents[chunk][name]
             try:
                 with safe_open(path, framework="pt") as file:
@@ -219,11 +219,11 @@ class CacheStore(ActivationStore):
 
     def _contents_of(self, chunk: Chunk) -> dict[str, Path]:
         if chunk not in self._contents:
-            self._contents[chunk] = {name: path for path in self._files[chunk.name] for name in _sites_in(path)}
+            self._contents[chunk] = {name: path for path in self._files[chunk.name] for name in _points_in(path)}
         return self._contents[chunk]
 
 
-def _sites_in(path: Path) -> list[str]:
+def _points_in(path: Path) -> list[str]:
     """None, if the file is of another version, or is not the length that its header states."""
     with suppress(OSError, SafetensorError), safe_open(path, framework="pt") as file:
         if (file.metadata() or {}).items() >= {("format", _CACHE_FORMAT), ("format_version", _CACHE_VERSION)}:
@@ -233,7 +233,7 @@ def _sites_in(path: Path) -> list[str]:
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """A site's activations for it are [spans, width]: the mean of each span, in the order of the windows."""
+    """A point's activations for it are [spans, width]: the mean of each span, in the order of the windows."""
 
     windows: list[Window]
     rows: Tensor  # of each span, in the whole text

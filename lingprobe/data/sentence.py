@@ -8,12 +8,10 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 ROOT = -1
 _PIECE = re.compile(r"\w+|\S")  # so that a tokenized text, with spaces around its punctuation, equals the original
-
-POOLS = ("last", "first", "mean", "every")
 
 
 @dataclass(slots=True)
@@ -72,32 +70,55 @@ def word_tokens(sentence: Sentence, offsets: Sequence[tuple[int, int]]) -> list[
     ]
 
 
-def align(
-    sentence: Sentence, offsets: Sequence[tuple[int, int]], pool: str, extents: list[Extent] | None = None
-) -> list[Row]:
-    """The rows of a sentence whose tokens cover the character spans `offsets`."""
-    if pool == "every":
-        return _token_rows(sentence, offsets)
-    return [
-        Row(word, stop - 1 if pool == "last" else start, start + 1 if pool == "first" else stop)
-        for word, start, stop in extents or word_tokens(sentence, offsets)
-    ]
-
-
 def sharing_words(extents: Sequence[Extent]) -> set[int]:
     """Those that have a token in common with a neighbour."""
     return {word for (one, _, stop), (other, start, _) in pairwise(extents) if stop > start for word in (one, other)}
 
 
-def _token_rows(sentence: Sentence, offsets: Sequence[tuple[int, int]]) -> list[Row]:
-    ends = [word.end for word in sentence.words]
-    rows = []
-    for token, (start, end) in enumerate(offsets):
-        first_visible = end - len(sentence.text[start:end].lstrip(string.whitespace))
-        index = bisect_right(ends, first_visible)
-        if index < len(ends) and sentence.words[index].start <= first_visible:
-            rows.append(Row(index, token, token + 1))
-    return rows
+class Pooler(Protocol):
+    """Says which tokens make each row. `POOLERS` names each."""
+
+    per_token: bool  # whether a row stands for a token, of which a word may have several
+
+    def rows(self, sentence: Sentence, offsets: Sequence[tuple[int, int]], extents: list[Extent]) -> list[Row]:
+        """In order. `offsets` are the characters of each token, and `extents` the tokens of each word."""
+
+
+@dataclass
+class WordPooler:
+    """A row for each word: the mean of this part of its tokens."""
+
+    part: slice
+    per_token = False
+
+    def rows(self, sentence: Sentence, offsets: Sequence[tuple[int, int]], extents: list[Extent]) -> list[Row]:
+        spans = ((word, range(start, stop)[self.part]) for word, start, stop in extents)
+        return [Row(word, span.start, span.stop) for word, span in spans]
+
+
+class TokenPooler:
+    """A row for each token, labelled by the word under its first character that is not a space."""
+
+    per_token = True
+
+    def rows(self, sentence: Sentence, offsets: Sequence[tuple[int, int]], extents: list[Extent]) -> list[Row]:
+        ends = [word.end for word in sentence.words]
+        rows = []
+        for token, (start, end) in enumerate(offsets):
+            first_visible = end - len(sentence.text[start:end].lstrip(string.whitespace))
+            index = bisect_right(ends, first_visible)
+            if index < len(ends) and sentence.words[index].start <= first_visible:
+                rows.append(Row(index, token, token + 1))
+        return rows
+
+
+# The names are stored with saved probes.
+POOLERS: dict[str, Pooler] = {
+    "last": WordPooler(slice(-1, None)),
+    "first": WordPooler(slice(1)),
+    "mean": WordPooler(slice(None)),
+    "every": TokenPooler(),
+}
 
 
 def decode_pieces(pieces: Sequence[bytes]) -> tuple[str, list[tuple[int, int]]]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lingprobe.models.spec import Batching, ModelSpec
+from lingprobe.models.spec import HEADS, RESIDUAL, SITES, Batching, ModelSpec
 from lingprobe.models.tokenization import EncodedText, Window, require_known_tokens
 from lingprobe.models.working_copy import replacing_forward
 from lingprobe.utils.devices import upload
@@ -31,7 +31,7 @@ from lingprobe_kernels import (
     widest_float,
 )
 
-Watcher = Callable[[Tensor], None]  # shown the states of a batch, [windows, length, width]
+Watcher = Callable[[Tensor], None]  # shown the states of a batch, [windows, length, width] or flattened
 
 Result = TypeVar("Result")
 
@@ -47,8 +47,51 @@ _without_cudnn = shared_by_threads(
 )
 
 _MIN_LOSS_PIECES = 16
-
 _DISTINCT_ROWS_STEP = 32
+
+
+class HookPoint(NamedTuple):
+    """One of the `SITES`, at one layer."""
+
+    layer: int
+    site: str = RESIDUAL
+
+    def __str__(self) -> str:  # names its tensors in a cache, so it never changes
+        return f"{'layer' if self.site == RESIDUAL else self.site}.{self.layer}"
+
+    def __repr__(self) -> str:  # hashed into the names of a cache's files, so it never changes
+        which = f"of_heads={self.of_heads}" if self.site in (RESIDUAL, HEADS) else f"site={self.site!r}"
+        return f"Site(layer={self.layer!r}, {which})"
+
+    @property
+    def of_heads(self) -> bool:
+        return self.site == HEADS
+
+    def width(self, spec: ModelSpec) -> int:
+        return SITES[self.site].width(spec)
+
+    def watch(self, spec: ModelSpec, watcher: Watcher) -> Any:
+        """A hook, as a context manager."""
+        module, side = SITES[self.site].locate(spec, self.layer)
+        if side == "input":
+            return module.register_forward_pre_hook(
+                lambda _, args, kwargs: watcher(args[0] if args else kwargs["hidden_states"]), with_kwargs=True
+            )
+        return module.register_forward_hook(
+            lambda _, args, output: watcher(output if isinstance(output, Tensor) else output[0])
+        )
+
+
+def hook_points(spec: ModelSpec, layers: Sequence[int], with_heads: bool, site: str = RESIDUAL) -> list[HookPoint]:
+    """The whole layers come first. Heads that are slices of their layer need no point of their own."""
+    heads = [HookPoint(layer, HEADS) for layer in layers if layer > 0 and with_heads and not spec.heads_are_slices]
+    return [HookPoint(layer, site) for layer in layers] + heads
+
+
+@dataclass(frozen=True)
+class Activations:
+    layers: Tensor  # [rows, layers, the site's width]
+    heads: Tensor  # [rows, layers but the 0th, heads, head_width]
 
 
 def capture(
@@ -58,15 +101,17 @@ def capture(
     layers: Sequence[int],
     with_heads: bool = True,
     batch_tokens: int | None = None,
+    site: str = RESIDUAL,
 ) -> Activations:
-    """Layer 0 is the first block's input and layer k is block k's output; `layers` ascend.
+    """All of a text's activations at once, at `site` and at the heads. `layers` ascend.
 
     The result lies where probes are fitted: on the model's GPU if that has the room, and else on the host.
     """
-    rows, sites = len(text.sources), sites_of(spec, layers, with_heads)
-    shapes = (rows, len(layers), spec.width), (rows, len(sites) - len(layers), spec.heads, spec.head_width)
-    layer_store, head_store = allocate_stores(model.dtype, fitting_device(model.device), *shapes)
-    stores = dict(zip(sites, [*layer_store.unbind(1), *head_store.flatten(2).unbind(1)], strict=True))
+    rows, points = len(text.sources), hook_points(spec, layers, with_heads, site)
+    layer_shape = rows, len(layers), SITES[site].width(spec)
+    head_shape = rows, len(points) - len(layers), spec.heads, spec.head_width
+    layer_store, head_store = allocate_stores(model.dtype, fitting_device(model.device), layer_shape, head_shape)
+    stores = dict(zip(points, [*layer_store.unbind(1), *head_store.flatten(2).unbind(1)], strict=True))
     capture_into(model, spec, text.windows, stores, batch_tokens)
     head_layers = [layer for layer in layers if with_heads and layer > 0]
     if head_layers and spec.heads_are_slices:
@@ -76,51 +121,29 @@ def capture(
 
 @torch.no_grad()
 def capture_into(
-    model: Any, spec: ModelSpec, windows: list[Window], stores: Mapping[Site, Tensor], batch_tokens: int | None = None
+    model: Any,
+    spec: ModelSpec,
+    windows: list[Window],
+    stores: Mapping[HookPoint, Tensor],
+    batch_tokens: int | None = None,
 ) -> None:
-    """Fill each site's store, [rows, width]."""
+    """Fill each point's store, [rows, width]."""
     require_known_tokens((max(window.token_ids) for window in windows), spec.vocabulary)
     pooling = Pooling(windows)
+    # A hook inside a module that skips tokens would not see them all.
+    watched = {SITES[point.site].locate(spec, point.layer)[0] for point in stores}
+    skipping = [own for own in spec.tokenwise if watched.isdisjoint(islice(own.modules(), 1, None))]
 
     def read_batch(batch: Batch) -> None:
         texts = [window.token_ids for window in batch.windows]
-        with pooling.reading(batch), distinct_tokens_only(spec.tokenwise, texts):
+        with pooling.reading(batch), distinct_tokens_only(skipping, texts):
             read(model, spec, batch, max(stores).layer)
 
     with ExitStack() as hooks:
-        for site, store in stores.items():
-            watch = watch_heads if site.of_heads else watch_layer
-            hooks.enter_context(watch(spec, site.layer, pooling.into(store)))
+        for point, store in stores.items():
+            hooks.enter_context(point.watch(spec, pooling.into(store)))
         tokens = batch_tokens or tokens_per_batch(model.device, bytes_per_token(model, spec, windows))
         list(map_batches(read_batch, windows, model.device, tokens, spec.batching))
-
-
-class Site(NamedTuple):
-    """A place to read the model: a layer, or that layer's heads side by side."""
-
-    layer: int
-    of_heads: bool = False
-
-    def __str__(self) -> str:
-        return f"{'heads' if self.of_heads else 'layer'}.{self.layer}"
-
-    def __repr__(self) -> str:  # hashed into the names of a cache's files, so it never changes
-        return f"Site(layer={self.layer!r}, of_heads={self.of_heads!r})"
-
-    def width(self, spec: ModelSpec) -> int:
-        return spec.heads * spec.head_width if self.of_heads else spec.width
-
-
-def sites_of(spec: ModelSpec, layers: Sequence[int], with_heads: bool) -> list[Site]:
-    """The layers come first. Heads that are slices of their layer need no site of their own."""
-    projected = with_heads and not spec.heads_are_slices
-    return [Site(layer) for layer in layers] + [Site(layer, True) for layer in layers if projected and layer > 0]
-
-
-@dataclass(frozen=True)
-class Activations:
-    layers: Tensor  # [rows, layers, width]
-    heads: Tensor  # [rows, layers but the 0th, heads, head_width]
 
 
 class _Captured(Exception):
@@ -128,7 +151,7 @@ class _Captured(Exception):
 
 
 def read(model: Any, spec: ModelSpec, batch: Batch, deepest: int) -> None:
-    """Run the model as far as a layer, for the sake of whatever watches it."""
+    """Run the model to the end of a layer, for the sake of whatever watches it."""
 
     def stop(states: Tensor) -> None:
         raise _Captured
@@ -136,25 +159,8 @@ def read(model: Any, spec: ModelSpec, batch: Batch, deepest: int) -> None:
     no_cache = {"use_cache": False} if spec.causal else {}
     # No token of a causal model sees the padding after it, and without a mask a GPU can use flash attention.
     mask = torch.ones_like(batch.mask) if spec.causal and batch.mask.is_cuda else batch.mask
-    with watch_layer(spec, deepest, stop), suppress(_Captured):
+    with HookPoint(deepest).watch(spec, stop), suppress(_Captured):
         model(input_ids=batch.token_ids, attention_mask=mask, **no_cache)
-
-
-def watch_layer(spec: ModelSpec, layer: int, watcher: Watcher) -> Any:
-    """A hook, as a context manager."""
-    if layer == 0:
-        entry = spec.blocks[0] if spec.entry is None else spec.entry
-        return entry.register_forward_pre_hook(
-            lambda _, args, kwargs: watcher(args[0] if args else kwargs["hidden_states"]), with_kwargs=True
-        )
-    return spec.blocks[layer - 1].register_forward_hook(
-        lambda _, args, output: watcher(output if isinstance(output, Tensor) else output[0])
-    )
-
-
-def watch_heads(spec: ModelSpec, layer: int, watcher: Watcher) -> Any:
-    """The same for a layer's heads, side by side."""
-    return spec.projections[layer - 1].register_forward_pre_hook(lambda _, args: watcher(args[0]))
 
 
 def allocate_stores(dtype: torch.dtype, device: torch.device, *shapes: tuple[int, ...]) -> list[Tensor]:
@@ -178,7 +184,7 @@ def spans_of(windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
 
 
 class Pooling:
-    """Pools the states of tokens into the rows of some windows."""
+    """Averages the states of each span of tokens into its row. A `Pooler` chose the spans, as the text was encoded."""
 
     _batch: Batch
 
@@ -233,8 +239,8 @@ class Pooling:
         # The layers of a spread model are on several devices.
         lengths, positions = self._batch.span_lengths.to(states.device), self._batch.positions.to(states.device)
         if len(positions) == len(lengths):
-            return states.flatten(0, 1).index_select(0, positions)
-        wide = states.flatten(0, 1).to(torch.promote_types(states.dtype, torch.float32))
+            return states.flatten(0, -2).index_select(0, positions)
+        wide = states.flatten(0, -2).to(torch.promote_types(states.dtype, torch.float32))
         return functional.embedding_bag(positions, wide, lengths.cumsum(0) - lengths, mode="mean")
 
 

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from xxhash import xxh3_128
 
-from lingprobe.models.capture import Site, capture_into, watch_layer
+from lingprobe.models.capture import HookPoint, capture_into
 from lingprobe.models.loading import LanguageModel
 from lingprobe.models.slot_stack import SlotStack
 from lingprobe.models.tokenization import Window
@@ -83,9 +83,9 @@ def span_states(model: LanguageModel, layers: list[int], token_ids: Sequence[int
     """For each layer, its mean over each span: [spans, width], on the host."""
     spec, device = model.spec, model.network.device
     window = Window([token % spec.vocabulary for token in token_ids], list(range(len(spans))), spans)
-    states = {Site(k): torch.empty(len(spans), spec.width, dtype=torch.float32, device=device) for k in layers}
+    states = {HookPoint(k): torch.empty(len(spans), spec.width, dtype=torch.float32, device=device) for k in layers}
     capture_into(model.network, spec, [window], states)
-    return list(torch.stack([states[Site(layer)] for layer in layers]).cpu())
+    return list(torch.stack([states[HookPoint(layer)] for layer in layers]).cpu())
 
 
 def are_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
@@ -170,7 +170,7 @@ def model_signatures(model: LanguageModel, layer: int = 0, like: Signature | Non
     with full_precision(network.device):
         if spec.causal and not isinstance(network, SlotStack):
             token_ids, states = torch.tensor([tokens], device=network.device), list[Tensor]()
-            with watch_layer(spec, layer, lambda own: states.append(own.clone())):
+            with HookPoint(layer).watch(spec, lambda own: states.append(own.clone())):
                 output = network(input_ids=token_ids, attention_mask=torch.ones_like(token_ids), use_cache=False)
             states = download_together([states[0].to(output[0].device), output[0]])
         else:

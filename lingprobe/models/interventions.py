@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lingprobe.models.capture import (
     CPU_BATCH_TOKENS,
     Batch,
+    HookPoint,
     NextTokenLoss,
     Pooling,
     allocate_stores,
@@ -24,11 +25,9 @@ from lingprobe.models.capture import (
     map_batches,
     read,
     tokens_per_batch,
-    watch_heads,
-    watch_layer,
 )
 from lingprobe.models.loading import LanguageModel
-from lingprobe.models.spec import ModelSpec
+from lingprobe.models.spec import HEADS, ModelSpec
 from lingprobe.models.tokenization import EncodedText, Window
 from lingprobe.models.working_copy import replacing_forward
 from lingprobe.utils.errors import InputError
@@ -107,7 +106,7 @@ def summed_outputs(
 
         with ExitStack() as hooks:
             for layer in layers:
-                hooks.enter_context(watch_heads(spec, layer, partial(add_up, layer)))
+                hooks.enter_context(HookPoint(layer, HEADS).watch(spec, partial(add_up, layer)))
             read(network, spec, batch, max(layers))
         found = torch.stack([sums[layer] for layer in layers]).cpu()
         advance(len(batch.rows))
@@ -119,7 +118,7 @@ def summed_outputs(
 
 
 class Variants(NamedTuple):
-    layers: Tensor  # [rows, edits, layers, width]
+    layers: Tensor  # [rows, edits, points, width]
     losses: Tensor  # [rows, edits]: each window's summed loss, at its first row
     predictions: Tensor  # [rows, 1]: how many tokens those sums cover
 
@@ -130,7 +129,7 @@ def run_variants(
     text: EncodedText,
     edits: Sequence[Edit],
     first_edited: int,
-    layers: Sequence[int],
+    points: Sequence[HookPoint],
     loss: NextTokenLoss | None,
     advance: Callable[[int], None],
     room: int | None = None,
@@ -138,10 +137,11 @@ def run_variants(
 ) -> Variants:
     """Read the text once under each edit. The layers below `first_edited` run only once for them all.
 
-    On a GPU, a batch takes about `room` bytes at most. The layers' states go to `place` if it has room for them.
+    `points` are of one site, and ascend from `first_edited` or later. Their states go to `place` if it has room for
+    them. On a GPU, a batch takes about `room` bytes at most.
     """
     network, spec, rows = model.network, model.spec, len(text.sources)
-    shape = rows, len(edits), len(layers), spec.width
+    shape = rows, len(edits), len(points), points[0].width(spec) if points else 0
     (store,) = allocate_stores(network.dtype, place or fitting_device(network.device), shape)
     losses = torch.zeros(rows, len(edits) + 1, dtype=torch.float64, device=HOST)
     pooling = Pooling(text.windows)
@@ -152,12 +152,12 @@ def run_variants(
         with pooling.reading(batch), _reusing_layers_below(spec, first_edited):
             for edit, own in zip(edits, watchers, strict=True):
                 with edit(batch), ExitStack() as hooks:
-                    for layer, watcher in zip(layers, own, strict=True):
-                        hooks.enter_context(watch_layer(spec, layer, watcher))
+                    for point, watcher in zip(points, own, strict=True):
+                        hooks.enter_context(point.watch(spec, watcher))
                     if loss:
                         sums.append(loss.sums(batch))
                     else:
-                        read(network, spec, batch, layers[-1])
+                        read(network, spec, batch, points[-1].layer)
             if loss:
                 facts = [(window.rows[0], len(window.token_ids) - 1) for window in batch.windows]
                 first_rows, predictions = torch.tensor(facts, device=HOST).T

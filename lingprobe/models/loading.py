@@ -29,6 +29,7 @@ from lingprobe.models.working_copy import (
     working_copy,
 )
 from lingprobe.utils.devices import placing_weights, resolve_device, resolve_dtype
+from lingprobe.utils.distributed import ProcessGroup
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST, shared_by_threads
 
@@ -53,15 +54,19 @@ def open_model(
     with_loss: bool = False,
     seed: int = 0,
     device_map: DeviceMap = None,
+    world: ProcessGroup | None = None,
 ) -> LanguageModel:
-    """`with_loss` keeps the next-token head, if there is one. `seed` draws the weights that no checkpoint gives."""
+    """A working copy of the model, on the device that `device_for` chooses, with its tokenizer and its spec.
+
+    `with_loss` keeps the next-token head, if there is one. `seed` draws the weights that no checkpoint gives.
+    """
     if device_map is not None and (device is not None or isinstance(source, tuple | list) or is_model_file(source)):
         raise InputError("device_map spreads a transformers model as it loads: give a name or a folder, and no device")
     if not isinstance(source, tuple | list) and is_model_file(source):
-        return _open_slot_stack(Path(source), device, dtype, checkpoint, with_loss, seed)
+        return _open_slot_stack(Path(source), device, dtype, checkpoint, with_loss, seed, world)
     if checkpoint is not None:
         raise InputError("ckpt goes with a slot-stack model, FILE.py; give other weights as the model's folder")
-    place = device_for(source, device)
+    place = device_for(source, device, world)
     precision = resolve_dtype(dtype, place)
     if isinstance(source, str | os.PathLike):
         if with_loss or device_map is not None:  # a map names the modules as the checkpoint does
@@ -110,6 +115,7 @@ def _open_slot_stack(
     checkpoint: str | os.PathLike[str] | None,
     with_loss: bool,
     seed: int,
+    world: ProcessGroup | None,
 ) -> LanguageModel:
     def build(device: torch.device) -> SlotStack:
         return SlotStack(path, file, device, resolve_dtype(dtype, device) or torch.float32)
@@ -121,7 +127,7 @@ def _open_slot_stack(
 
     with borrowed_generator(seed):
         file = import_model_file(path)
-        place = resolve_device(device or getattr(file, "device", None))
+        place = device_for(path, device, world, default=getattr(file, "device", None))
         with placing_weights(place):
             stack = build(place)
     name = f"{path.name} (random weights)"
@@ -157,10 +163,19 @@ class LanguageModel:
         return built(True)
 
 
-def device_for(source: ModelSource, device: str | torch.device | None) -> torch.device:
-    """By default a loaded model runs where it is, and a named one on a GPU if there is one."""
+def device_for(
+    source: ModelSource,
+    device: str | torch.device | None,
+    world: ProcessGroup | None = None,
+    default: str | torch.device | None = None,
+) -> torch.device:
+    """The one rule for where a model runs. A `device` that names one decides.
+
+    Otherwise a loaded model runs where it is. A named one runs on this rank's own GPU, if `world` has several ranks;
+    else on its file's `default`; else on a GPU if there is one.
+    """
     if isinstance(source, str | os.PathLike):
-        return resolve_device(device)
+        return resolve_device((device if world is None else world.own_device(device)) or default)
     if not (isinstance(source, tuple | list) and len(source) == 2 and hasattr(source[0], "base_model")):
         raise InputError("model must be a name, a folder, or a (transformers model, tokenizer) pair")
     if is_spread(source[0]):

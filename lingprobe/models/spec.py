@@ -1,7 +1,8 @@
-"""One rule that finds the blocks and the heads of any transformers model, checked by running it on a few tokens.
+"""Where a transformers model can be read: its blocks, its heads, and the `SITES` within a block.
 
-The blocks are the largest list of `num_hidden_layers` modules with attention modules in them.
-A block's output projection is the last linear map that its attention module runs.
+One rule finds them in any family, and is checked by running the model on a few tokens. The blocks are the largest list
+of `num_hidden_layers` modules with attention modules in them. A block's output projection is the last linear map that
+its attention module runs, and its down projection the last of those outside that module.
 """
 
 import inspect
@@ -9,13 +10,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from lingprobe.models.working_copy import FastLinear, body_of, is_customised, is_spread
-from lingprobe.utils.errors import InputError
+from lingprobe.utils.errors import InputError, require_choice
 from lingprobe_kernels import full_precision
 
 _TRIAL_LENGTH = 4
@@ -36,7 +37,7 @@ class ModelSpec:
     """Where a model's layers and heads are, how large they are, and how its texts may be batched."""
 
     blocks: list[nn.Module]  # their outputs are the layers
-    projections: list[nn.Module]
+    projections: list[nn.Module]  # their inputs are the heads; empty if those cannot be found, or cannot be edited
     width: int
     heads: int
     head_width: int
@@ -50,6 +51,92 @@ class ModelSpec:
     entry: nn.Module | None = None  # what layer 0 goes into, where that is not the first of `blocks`
     start_token: int | None = None  # the one that the config names
     why_no_heads: str | None = None  # for a model of which only the layers can be probed
+    down_projections: list[nn.Module] = field(default_factory=list)  # of the MLPs; empty if those cannot be found
+    mlp_width: int = 0
+
+
+Side = Literal["input", "output"]
+
+
+class Site(Protocol):
+    """A place in every block where activations, [batch, token, width], can be read. `SITES` names each."""
+
+    first_layer: int  # 1, or 0 if it can also be read before the first block
+
+    def width(self, spec: ModelSpec) -> int:
+        """Raises `InputError` for a model in which the site cannot be found."""
+
+    def locate(self, spec: ModelSpec, layer: int) -> tuple[nn.Module, Side]:
+        """The module whose first input, or first output, holds this layer's activations."""
+
+
+class Residual:
+    """Layer 0 is the first block's input, and layer k is block k's output."""
+
+    first_layer = 0
+
+    def width(self, spec: ModelSpec) -> int:
+        return spec.width
+
+    def locate(self, spec: ModelSpec, layer: int) -> tuple[nn.Module, Side]:
+        if layer == 0:
+            return spec.blocks[0] if spec.entry is None else spec.entry, "input"
+        return spec.blocks[layer - 1], "output"
+
+
+class HeadOutputs:
+    """A layer's heads, side by side."""
+
+    first_layer = 1
+
+    def width(self, spec: ModelSpec) -> int:
+        return spec.heads * spec.head_width
+
+    def locate(self, spec: ModelSpec, layer: int) -> tuple[nn.Module, Side]:
+        return spec.projections[layer - 1], "input"
+
+
+class AttentionOutput:
+    """Before any norm, and before it is added to the residual stream."""
+
+    first_layer = 1
+
+    def width(self, spec: ModelSpec) -> int:
+        if spec.why_no_heads:
+            raise InputError(f"{spec.why_no_heads}, so the site attention cannot be read")
+        return spec.width
+
+    def locate(self, spec: ModelSpec, layer: int) -> tuple[nn.Module, Side]:
+        return spec.projections[layer - 1], "output"
+
+
+class MlpHidden:
+    """After the activation function and any gate."""
+
+    first_layer = 1
+
+    def width(self, spec: ModelSpec) -> int:
+        if not spec.down_projections:
+            raise InputError("the site mlp cannot be read: not every block has one dense MLP of the same width")
+        return spec.mlp_width
+
+    def locate(self, spec: ModelSpec, layer: int) -> tuple[nn.Module, Side]:
+        return spec.down_projections[layer - 1], "input"
+
+
+# The names are stored, in a cache's files and with saved probes.
+RESIDUAL, HEADS = "residual", "heads"
+SITES: dict[str, Site] = {
+    RESIDUAL: Residual(),
+    HEADS: HeadOutputs(),
+    "attention": AttentionOutput(),
+    "mlp": MlpHidden(),
+}
+
+
+def require_layer_site(site: str) -> None:
+    """That a whole-layer cell can read it. Heads are cells of their own."""
+    require_choice("site", site, [name for name in SITES if name != HEADS])
 
 
 def find_model_spec(model: Any) -> ModelSpec:
@@ -67,7 +154,8 @@ def find_model_spec(model: Any) -> ModelSpec:
     vocabulary, positions = _vocabulary(model), _positions(model, config)
     texts = _trial_texts(vocabulary, positions)
     linears = {block: _attention_maps(block, heads) for block in chain(*attending)}
-    together = _run_trial(model, texts, list(chain(*stacks, *linears.values())))
+    others = {block: _maps_outside_attention(block) for block in linears}
+    together = _run_trial(model, texts, list(chain(*stacks, *linears.values(), *others.values())))
     # A vision tower may be as deep and larger, but it does not run.
     blocks = max(attending, key=lambda own: (own[0] in together.calls, sum(p.numel() for p in own[0].parameters())))
     tokenwise = tokenwise_modules(model, blocks)  # now, since asking for hidden states leaves hooks on the model
@@ -75,6 +163,7 @@ def find_model_spec(model: Any) -> ModelSpec:
     ends = _layer_ends(model, blocks, stacks, together, texts, shape)
     projections, obstacle = _projections([linears[block] for block in blocks], together, shape, heads)
     joined_width = together.calls[projections[0]].input.shape[-1] if projections else config.hidden_size
+    down_projections, mlp_width = _down_projections([others[block] for block in blocks], together, shape)
     causal, batching = _dependence(model, ends, projections, together, texts)
     if batching == "padded" and "longrope" in str(getattr(config, "rope_parameters", "")):
         batching = "unpadded"  # the longest text of a batch picks the frequencies, which no short trial shows
@@ -93,6 +182,8 @@ def find_model_spec(model: Any) -> ModelSpec:
         entry=None if ends is blocks else blocks[0],
         start_token=getattr(config, "bos_token_id", None),
         why_no_heads=obstacle and str(_unsupported(model, obstacle)),
+        down_projections=down_projections,
+        mlp_width=mlp_width,
     )
 
 
@@ -164,7 +255,22 @@ def _attention_maps(block: nn.Module, heads: int) -> list[nn.Module]:
     if getattr(attention, "num_heads", heads) != heads:  # some kinds of block have a count of their own
         return []
     parts = attention.modules() if attention is not None else block.children() if _is_attention(block) else ()
-    return [part for part in parts if getattr(getattr(part, "weight", None), "ndim", 0) == 2]
+    return list(filter(_is_linear, parts))
+
+
+def _maps_outside_attention(block: nn.Module) -> list[nn.Module]:
+    """The outermost, so that an adapter counts with the map that it wraps. None if experts or a convolution join in."""
+    inside = {part for own in list(block.modules())[1:] if _is_attention(own) for part in own.modules()}
+    parts = [part for part in block.modules() if part not in inside]
+    if not inside or any(weight.ndim > 2 for part in parts for weight in part.parameters(recurse=False)):
+        return []
+    maps = list(filter(_is_linear, parts))
+    wrapped = {part for own in maps for part in own.modules() if part is not own}
+    return [own for own in maps if own not in wrapped]
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return getattr(getattr(module, "weight", None), "ndim", 0) == 2
 
 
 def _vocabulary(model: Any) -> int:
@@ -242,6 +348,31 @@ def _projections(
     if others or inputs[:-1] != shape[:-1] or inputs[-1] % heads or outputs != shape:
         return [], f"its output projections do not all map {heads} equal heads to the layer"
     return projections, None
+
+
+def _down_projections(
+    linears: list[list[nn.Module]], trial: _Trial, shape: tuple[int, ...]
+) -> tuple[list[nn.Module], int]:
+    """Each block's, and the width that they take; or none, unless every block's maps form one dense MLP.
+
+    In that, one or two maps turn the same input into the hidden units and any gates, and the last turns those back.
+    """
+    found, widths = [], set[int]()
+    tokens = shape[:-1], (shape[0] * shape[1],)  # OPT flattens them
+    for maps in linears:
+        trace = [module for module in trial.calls if module in maps]
+        if len(trace) != len(maps) or len(trace) not in (2, 3) or trial.repeated.intersection(trace):
+            return [], 0
+        *ups, down = (trial.calls[module] for module in trace)
+        rows, hidden = _shape(down.input)[:-1], _shape(down.input)[-1:]
+        if rows not in tokens or not _shape(ups[0].input) == _shape(down.output) == (*rows, shape[-1]):
+            return [], 0
+        widened = (*rows, *hidden), (*rows, 2 * hidden[0])  # one map may give both the units and their gates
+        if any(up.input is not ups[0].input or _shape(up.output) not in widened for up in ups):
+            return [], 0
+        found.append(trace[-1])
+        widths.update(hidden)
+    return (found, widths.pop()) if len(widths) == 1 else ([], 0)
 
 
 def _layer_ends(

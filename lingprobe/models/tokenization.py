@@ -11,11 +11,11 @@ from itertools import groupby, islice, takewhile
 from typing import Any, NamedTuple
 
 from lingprobe.data.sentence import (
+    POOLERS,
     Extent,
     Row,
     Sentence,
     Word,
-    align,
     decode_pieces,
     first_copies,
     sharing_words,
@@ -31,7 +31,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's fallback for a
 
 
 def encode(sentences: Sequence[Sentence], tokenizer: Any, spec: ModelSpec, pool: str) -> EncodedText:
-    """The windows that the model reads. `pool` says which of a word's tokens make its row."""
+    """The windows that the model reads. `pool` names the `Pooler`, which says what tokens make a row."""
     text, copies = EncodedText(), first_copies(sentence.text for sentence in sentences)
     tokenized = _tokenize(sentences, tokenizer, spec)
     for number, (sentence, (tokens, frame)) in enumerate(zip(sentences, tokenized, strict=True)):
@@ -99,8 +99,8 @@ class EncodedText:
 
     def add(self, passage: Sentence, places: Sequence[Place], tokens: Tokens, frame: Frame, pool: str) -> None:
         """Append a text that the model reads as one. `places` has an entry for each of its words."""
-        extents = word_tokens(passage, tokens.offsets)
-        rows = align(passage, tokens.offsets, pool, extents)
+        pooler, extents = POOLERS[pool], word_tokens(passage, tokens.offsets)
+        rows = pooler.rows(passage, tokens.offsets, extents)
         self._count_words(passage, extents, rows, tokens.ids, frame.unknown)
         for start, members in _cut(rows, len(tokens.ids), frame):
             prefix = [] if frame.opens_itself and not start else frame.prefix
@@ -114,7 +114,7 @@ class EncodedText:
             )
         for row in rows:
             word = passage.words[row.word]
-            word_type = str(tokens.ids[row.start]) if pool == "every" else word.form
+            word_type = str(tokens.ids[row.start]) if pooler.per_token else word.form
             self.sources.append(RowSource(word, word_type, *places[row.word]))
 
     def _count_words(

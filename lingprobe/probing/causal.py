@@ -14,14 +14,16 @@ import torch
 from torch import Tensor
 
 from lingprobe.linear.grid import Features
-from lingprobe.models.capture import Batch, Site, bytes_per_token, capture_into, tokens_per_batch
+from lingprobe.models.capture import Batch, HookPoint, bytes_per_token, capture_into, tokens_per_batch
 from lingprobe.models.identity import run_digests
 from lingprobe.models.interventions import Edit, Head, replacing, run_variants, summed_outputs
+from lingprobe.models.spec import HEADS, RESIDUAL, SITES
 from lingprobe.models.tokenization import EncodedText
 from lingprobe.probing.dataset import text_numbers
+from lingprobe.probing.memory import MAX_PATCHED_WORDS
 from lingprobe.probing.probes import Fitted
 from lingprobe.probing.statistics import Cell, Outcome, Score
-from lingprobe.probing.study import MAX_PATCHED_WORDS, Extraction, Study
+from lingprobe.probing.study import Extraction, Study
 from lingprobe.probing.tasks import Examples, Task
 from lingprobe.utils.devices import in_parts_or_on_host, upload
 from lingprobe.utils.errors import InputError
@@ -54,6 +56,7 @@ class _Ablations:
         self.sentences = text_numbers(self.test.sources)
         # The next-token head has weights of its own, on which no activation depends.
         self._loss_digest = self.model.loss and study.loader.is_cached and run_digests(self.model)[-1]
+        self.swept_layers = [layer for layer in study.layers if layer > 0 and study.config.sweep]
         self.replacements = self._replacements()
         self.intact_loss = self._loss("intact loss", [])
 
@@ -76,9 +79,9 @@ class _Ablations:
         """The deepest layer's intact probes read the test text without each head."""
         study, spec, rows = self.study, self.model.spec, len(self.test.sources)
         spare = self.room - study.loader.overhead.interventions
-        most = max(spare // (2 * rows * spec.width * self.model.network.dtype.itemsize), 1)
+        most = max(spare // (2 * rows * SITES[study.config.site].width(spec) * self.model.network.dtype.itemsize), 1)
         parts = torch.arange(1, spec.heads + 1, device=HOST).split(most)
-        groups = [[Head(layer, head) for head in part.tolist()] for layer in study.layers[1:] for part in parts]
+        groups = [[Head(layer, head) for head in part.tolist()] for layer in self.swept_layers for part in parts]
         with study.progress("ablating each head", rows * sum(map(len, self.world.share(groups)))) as advance:
             by_group = self.world.map(lambda heads: self._each_of(heads, intact, advance), groups)
         before = {own.task.name: own.outcome.at([Cell(study.layers[-1])]) for own in intact}
@@ -103,7 +106,10 @@ class _Ablations:
     ) -> dict[str, Outcome]:
         study, model, top = self.study, self.model, self.study.layers[-1]
         cells, edits = [Cell(*head) for head in heads], [partial(self._without, [head]) for head in heads]
-        found = run_variants(model, self.test, edits, heads[0].layer, [top], model.loss, advance, self.room // 2, place)
+        points = [HookPoint(top, study.config.site)]
+        found = run_variants(
+            model, self.test, edits, heads[0].layer, points, model.loss, advance, self.room // 2, place
+        )
         # Rounding depends on a cell's group, which on a CPU must not depend on the memory.
         step, values = 1 if study.loader.device == HOST else len(heads), found.layers[:, :, 0]
         outcomes, backend = {}, study.settings_for(values).backend
@@ -121,7 +127,7 @@ class _Ablations:
     def _replacements(self) -> dict[int, Tensor]:
         """For each layer, what its heads give when ablated: [heads, head_width]."""
         study, config, spec = self.study, self.study.config, self.model.spec
-        layers = sorted({head.layer for head in config.ablated} | set(study.layers[1:] if config.sweep else ()))
+        layers = sorted({head.layer for head in config.ablated} | set(self.swept_layers))
         if config.ablation_mode == "zero":
             return dict.fromkeys(layers, torch.zeros(spec.heads, spec.head_width, device=HOST))
         windows = [window for window in study.dataset.text.windows if window.rows[0] < study.dataset.training_rows]
@@ -226,7 +232,8 @@ def _patch(study: Study, head: Head, pairs: Pairs, fitted: Fitted, room: int, pl
     with study.progress(f"patching {head}", 3 * len(text.sources)) as advance:
         given = _head_outputs(study, head, torch.stack([pairs.donors.rows, pairs.controls.rows]), room)
         edits: list[Edit] = [lambda batch: nullcontext(), *(partial(give, own) for own in given)]
-        found = run_variants(model, text, edits, head.layer, layers, None, advance, room, place)
+        points = [HookPoint(layer, study.config.site) for layer in layers]
+        found = run_variants(model, text, edits, head.layer, points, None, advance, room, place)
     before, *patched = found.layers.unbind(1)
     probes, tags = fitted.of_layers(layers, before.device), pairs.donors.targets[:, None]
     backend = study.settings_for(before).backend
@@ -248,5 +255,6 @@ def _head_outputs(study: Study, head: Head, rows: Tensor, room: int) -> Tensor:
     network, spec, text = study.model.network, study.model.spec, study.dataset.text.part(distinct.tolist())
     found = torch.empty(len(distinct), spec.heads, spec.head_width, dtype=network.dtype, device=HOST)
     tokens = tokens_per_batch(network.device, bytes_per_token(network, spec, text.windows), room)
-    capture_into(network, spec, text.windows, {Site(head.layer, not spec.heads_are_slices): found.flatten(1)}, tokens)
+    point = HookPoint(head.layer, RESIDUAL if spec.heads_are_slices else HEADS)
+    capture_into(network, spec, text.windows, {point: found.flatten(1)}, tokens)
     return upload([found[places, head.head - 1]], network.device)

@@ -48,7 +48,7 @@ def run_study(
         scores += study.unless_out_of_memory("The random-weights control", random_weights_scores(study, intact))
     rows, descriptions = {task.name: task.sizes for task in tasks}, {task.name: task.description for task in tasks}
     notes = dataset.notes + _notes(study) + _text_notes(study, ceilings) + study.notes
-    probes = Probes.of(model, dataset.pool, int(config.settings.seed), intact)
+    probes = Probes.of(model, dataset.pool, int(config.settings.seed), intact, config.site)
     trees = dict(sorted(item for parts in by_task for part in parts for item in part.trees.items()))
     return StudyResults(scores, rows, descriptions, skipped, dataset.text.words_without_tokens, notes, probes, trees)
 
@@ -90,13 +90,13 @@ def _set_up(
         resources.world.require_same(options=config.choices(), labels=digest(targets, words))
     test, layers = dataset.test, config.layers_of(model.spec)
     bootstrap = Bootstrap(len({source.text_number for source in test}), config.resamples, int(config.settings.seed))
-    loader = ActivationLoader(model, dataset.text, dataset.training_rows, resources)
+    loader = ActivationLoader(model, dataset.text, dataset.training_rows, resources, config.site)
     study = Study(model, dataset, config, layers, tasks, bootstrap, loader, progress)
     later = {
         f"{config.ablation_mode} for {config.ablated}": config.ablated_layers(layers),
         f"untrained {config.settings.seed}": layers if "random-weights" in config.controls else [],
     }
-    loader.require_room(study.sites(layers), {name: study.sites(own) for name, own in later.items() if own})
+    loader.require_room(study.points(layers), {name: study.points(own) for name, own in later.items() if own})
     return study
 
 

@@ -22,13 +22,13 @@ from torch import Tensor
 from lingprobe import defaults
 from lingprobe.data import is_labelled, is_raw_text, open_sentences
 from lingprobe.data.raw_text import Annotator, annotate_paragraphs, has_tab_columns
-from lingprobe.data.sentence import Sentence, whole_text
+from lingprobe.data.sentence import POOLERS, Sentence, whole_text
 from lingprobe.linear.grid import Features, ProbeGrid
-from lingprobe.models.capture import Site, capture
+from lingprobe.models.capture import HookPoint, capture
 from lingprobe.models.identity import ProbedHeads, Signature, Signatures, matches_first_probes, model_signatures
 from lingprobe.models.loading import LanguageModel, ModelSource, open_model
 from lingprobe.models.slot_stack import SlotStack, is_model_file
-from lingprobe.models.spec import ModelSpec
+from lingprobe.models.spec import RESIDUAL, ModelSpec, require_layer_site
 from lingprobe.models.tokenization import RowSource, encode
 from lingprobe.probing.statistics import Cell, Outcome, ranked_heads
 from lingprobe.probing.structure import TreeProbes, TreeTask, spanning_trees, word_rows
@@ -38,7 +38,7 @@ from lingprobe.utils.files import read_lines, read_tensors, write_tensors
 from lingprobe_kernels import HOST
 
 PROBES_FILE = "probes.safetensors"
-_FORMAT, _VERSION = "lingprobe-probes", "2"
+_FORMAT, _NEWEST_VERSION = "lingprobe-probes", "3"
 # The names in the file, which never change, and those of the fields that they fill.
 _LINEAR_FIELDS = {
     "centre": "centre",
@@ -63,14 +63,14 @@ class Probes:
         self.stored = stored
 
     @classmethod
-    def of(cls, model: LanguageModel, pool: str, seed: int, fitted: list[Fitted]) -> Probes:
+    def of(cls, model: LanguageModel, pool: str, seed: int, fitted: list[Fitted], site: str) -> Probes:
         name = "" if isinstance(model.network, SlotStack) else model.network.name_or_path
         classes = {own.task.name: getattr(own.task, "classes", []) for own in fitted}
         grids = {own.task.name: own.probes for own in fitted}
         cells = fitted[0].cells
         source = os.path.abspath(name) if os.path.isdir(name) else name
         signatures = model_signatures(model, cells[0][-1].layer or 0)
-        return cls(StoredProbes(source, pool, seed, signatures, cells, classes, grids))
+        return cls(StoredProbes(source, pool, seed, signatures, cells, classes, grids, site))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Probes:
@@ -102,6 +102,8 @@ class Probes:
         `model` defaults to the one that the probes were fitted on, unless that was a slot-stack file.
         """
         stored = self.stored
+        require_layer_site(stored.site)
+        require_choice("pool", stored.pool, POOLERS)
         chosen = {task: self._choose(task, layer, head) for task in stored.grids}
         sentences = self._sentences(text, data, spacy_model)
         opened = self._open(model, ckpt, device, dtype)
@@ -109,7 +111,7 @@ class Probes:
         if not encoded.sources:
             raise InputError("the text has no words")
         layers = sorted({cell.layer or 0 for cell, _ in chosen.values()})
-        found = capture(opened.network, opened.spec, encoded, layers, with_heads=head is not None)
+        found = capture(opened.network, opened.spec, encoded, layers, with_heads=head is not None, site=stored.site)
         rows = [(source.sentence + 1, source.position + 1, source.word.form) for source in encoded.sources]
         table = DataFrame(rows, columns=["sentence", "position", "text"])
         for task, (cell, probe) in chosen.items():
@@ -229,6 +231,7 @@ class StoredProbes:
     cells: list[list[Cell]]  # of each grid: the layers, then any heads
     classes: dict[str, list[str]]  # of each task
     grids: dict[str, list[Any]]  # of each task: a ProbeGrid or TreeProbes for each grid
+    site: str = RESIDUAL
 
     @property
     def deepest(self) -> int:
@@ -242,11 +245,13 @@ def write_probes(path: Path, stored: StoredProbes) -> None:
         for number, grid in enumerate(grids)
         for name, field in _layout(task)[1].items()
     }
-    facts = {name: value for name, value in vars(stored).items() if name not in ("signatures", "grids")}
+    facts = {name: value for name, value in vars(stored).items() if name not in ("signatures", "grids", "site")}
     if isinstance(stored.signatures, Tensor):
         version, tensors["signature"] = "1", stored.signatures
     else:
-        version, facts["signatures"] = _VERSION, list(map(str, stored.signatures))
+        version, facts["signatures"] = "2", list(map(str, stored.signatures))
+    if stored.site != RESIDUAL:  # a reader of version 2 must refuse these, and can still read the others
+        version, facts["site"] = "3", stored.site
     write_tensors(path, _FORMAT, version, tensors, {"facts": json.dumps(facts)})
 
 
@@ -256,7 +261,7 @@ def read_probes(path: str | os.PathLike[str]) -> StoredProbes:
     if not path.is_file():
         raise InputError(f"cannot read {path}: no such file")
     otherwise = f"does not hold probes; `lingprobe probe` writes them to {PROBES_FILE}"
-    tensors, metadata = read_tensors(path, _FORMAT, _VERSION, otherwise)
+    tensors, metadata = read_tensors(path, _FORMAT, _NEWEST_VERSION, otherwise)
     try:
         facts = json.loads(metadata["facts"])
         cells = [[Cell(*cell) for cell in grid] for grid in facts.pop("cells")]
@@ -297,12 +302,12 @@ class Grid(NamedTuple):
             start += len(cells)
 
 
-def grids_of(sites: list[Site], values: Tensor, spec: ModelSpec, with_heads: bool) -> Iterator[Grid]:
-    """`values` is [rows, sites, width], for sites of one kind."""
-    if not sites[0].of_heads:
-        yield Grid(values, [Cell(site.layer) for site in sites])
-    if sites[0].of_heads or (with_heads and spec.heads_are_slices):
-        heads = [Cell(site.layer, head + 1) for site in sites for head in range(spec.heads)]
+def grids_of(points: list[HookPoint], values: Tensor, spec: ModelSpec, with_heads: bool) -> Iterator[Grid]:
+    """`values` is [rows, points, width], for points of one site."""
+    if not points[0].of_heads:
+        yield Grid(values, [Cell(point.layer) for point in points])
+    if points[0].of_heads or (with_heads and spec.heads_are_slices):
+        heads = [Cell(point.layer, head + 1) for point in points for head in range(spec.heads)]
         yield from Grid(values.view(len(values), -1, spec.head_width), heads).runs(lambda cell: cell.layer != 0)
 
 

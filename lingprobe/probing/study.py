@@ -1,4 +1,4 @@
-"""A `Study`: what it is asked to do, the memory that this takes, and the step that all its parts share.
+"""A `Study`: what it is asked to do, and the step that all its parts share.
 
 That step is to read the text with a model, then fit and score each task on each grid of cells.
 """
@@ -12,43 +12,28 @@ import torch
 from torch import Tensor
 
 from lingprobe import defaults
-from lingprobe.activations.budget import Overhead, max_shapes_kept
 from lingprobe.activations.loader import ActivationLoader
-from lingprobe.linear.grid import Features, SolverSettings
-from lingprobe.linear.lbfgs import sample_size
-from lingprobe.linear.structural import RANK, quickest_dtype
-from lingprobe.models.capture import CPU_BATCH_TOKENS, Site, like_lengths, sites_of
-from lingprobe.models.interventions import Head, variant_batch
+from lingprobe.linear.grid import SolverSettings
+from lingprobe.models.capture import HookPoint, hook_points
+from lingprobe.models.interventions import Head
 from lingprobe.models.loading import LanguageModel
-from lingprobe.models.spec import ModelSpec
-from lingprobe.models.tokenization import EncodedText
+from lingprobe.models.spec import RESIDUAL, SITES, ModelSpec, require_layer_site
 from lingprobe.probing.dataset import TokenizedDataset
+from lingprobe.probing.memory import overhead_of
 from lingprobe.probing.probes import Fit, Grid, grids_of, in_order
 from lingprobe.probing.statistics import Bootstrap, Cell, Outcome, Score
 from lingprobe.probing.structure import TreeTask
 from lingprobe.probing.tasks import Task, TaskOptions, require_tasks
-from lingprobe.utils.devices import download_together, operations_for
+from lingprobe.utils.devices import download_together
 from lingprobe.utils.errors import InputError, require_choice
 from lingprobe.utils.terminal import Stages
-from lingprobe_kernels import HOST, fitting_device
+from lingprobe_kernels import HOST
 
 Result = TypeVar("Result")
 
 _ABLATION_MODES = ("zero", "mean")
 # Fewer could not show a p-value below the error rate, or either end of an interval.
 _MIN_RESAMPLES, _MAX_RESAMPLES = 100, 100_000
-
-MAX_PATCHED_WORDS = 1000  # each needs a forward pass of its own
-
-# Bytes of Python objects, with what the allocator wastes between them.
-_PER_WINDOW, _PER_ROW, _PER_TOKEN, _PER_CHARACTER, _PER_EXAMPLE, _PER_SCORE = 1000, 500, 64, 6, 48, 2000
-# Bytes of a solver's or a metric's arrays: for a row, for a row of one cell, and for a pair of features.
-_PER_FITTED_ROW, _PER_FITTED_CELL_ROW, _PER_SCORED_ROW, _PER_SCORED_CELL_ROW, _PER_MATRIX_ENTRY = 150, 40, 300, 24, 64
-# Bytes of the code that oneDNN compiles for one shape of product, unless that is too small to be given to it.
-_PER_SHAPE, _MIN_COMPILED_MULTIPLICATIONS = 430_000, 2**22
-_SHAPES_PER_BATCH, _BATCH_SIZES_OF_DISTINCT_TOKENS = 5, 32
-_WEIGHT_COPIES = 40  # L-BFGS's history, and its other vectors
-_MIN_L2_FOR_16_BITS = 1e-5
 
 
 @dataclass(frozen=True)
@@ -59,6 +44,7 @@ class StudyConfig:
     options: TaskOptions
     layers: Sequence[int] | None  # None for all
     heads: bool
+    site: str  # what a whole-layer cell reads
     settings: SolverSettings
     resamples: int
     controls: list[str]
@@ -69,6 +55,7 @@ class StudyConfig:
 
     def __post_init__(self) -> None:
         require_tasks(self.tasks)
+        require_layer_site(self.site)
         require_choice("ablation mode", self.ablation_mode, _ABLATION_MODES)
         for control in self.controls:
             require_choice("control", control, defaults.CONTROLS)
@@ -77,14 +64,19 @@ class StudyConfig:
             raise InputError(f"resamples must be {limits}, not {self.resamples!r}")
 
     def layers_of(self, spec: ModelSpec) -> list[int]:
-        """Always with layer 0, which the gains are measured from. Refuses any cell that the model lacks."""
-        blocks = len(spec.blocks)
+        """With layer 0, which the gains are measured from, if the site has one. Refuses what the model lacks."""
+        blocks, site = len(spec.blocks), SITES[self.site]
+        if spec.heads_are_slices and self.site != RESIDUAL:
+            raise InputError(f"a slot-stack model is read only at its slots, not at the site {self.site}")
+        site.width(spec)
         if spec.why_no_heads and (self.heads or self.ablated or self.patched or self.sweep):
             raise InputError(f"{spec.why_no_heads}, so only its layers can be probed, with --no-heads")
         for layer in self.layers or ():
             if layer not in range(blocks + 1):
                 raise InputError(f"there is no layer {layer!r}: the model has layers 0 to {blocks}")
-        layers = list(range(blocks + 1)) if self.layers is None else sorted({0, *map(int, self.layers)})
+        asked = range(blocks + 1) if self.layers is None else sorted({0, *map(int, self.layers)})
+        if not (layers := [layer for layer in asked if layer >= site.first_layer]):
+            raise InputError(f"the site {self.site} has no layer 0; probe a layer from 1 to {blocks}")
         for head in self.ablated + self.patched:
             if not (1 <= head.layer <= blocks and 1 <= head.head <= spec.heads):
                 raise InputError(
@@ -143,15 +135,15 @@ class Study:
     def __post_init__(self) -> None:
         self.loader.overhead = overhead_of(self.model, self.dataset, self.config, self.tasks, self.loader.together)
 
-    def sites(self, layers: Sequence[int]) -> list[Site]:
-        return sites_of(self.model.spec, layers, self.config.heads)
+    def points(self, layers: Sequence[int]) -> list[HookPoint]:
+        return hook_points(self.model.spec, layers, self.config.heads, self.config.site)
 
     def map_grids(self, extraction: Extraction, probe_grid: Callable[[Any, Grid], Result]) -> list[list[Result]]:
         """For each task, what was found on every rank's grids. All tasks see a grid before the next is fetched."""
-        loader, spec, sites = self.loader, self.model.spec, self.sites(extraction.layers)
+        loader, spec, points = self.loader, self.model.spec, self.points(extraction.layers)
         found: list[list[Result]] = [[] for _ in self.tasks]
         finished: list[set[Cell]] = [set() for _ in self.tasks]
-        on_host: list[Site] = []
+        on_host: list[HookPoint] = []
 
         def probe_unfinished(task: Task | TreeTask, grid: Grid, own: list[Result], done: set[Cell]) -> None:
             new = len(set(grid.cells) - done)
@@ -161,28 +153,28 @@ class Study:
             done.update(grid.cells)
             advance(new * grid.values.shape[2])
 
-        def use(group: list[Site], values: Tensor) -> None:
+        def use(group: list[HookPoint], values: Tensor) -> None:
             on_host.extend(group if values.device != loader.device else ())
             for grid in grids_of(group, values, spec, self.config.heads):
                 for task, own, done in zip(self.tasks, found, finished, strict=True):
                     probe_unfinished(task, grid, own, done)
 
         try:
-            with loader.open_store(extraction.model, sites, extraction.edit_key) as store:
+            with loader.open_store(extraction.model, points, extraction.edit_key) as store:
                 with (
                     self.progress(f"reading {extraction.title}", sum(map(len, loader.chunks))) as advance,
                     extraction.edit(),
                 ):
-                    loader.read(extraction.model, store, sites, advance)
-                with self.progress(f"probing {extraction.title}", self._features(sites) * len(self.tasks)) as advance:
-                    loader.serve(store, sites, use)
+                    loader.read(extraction.model, store, points, advance)
+                with self.progress(f"probing {extraction.title}", self._features(points) * len(self.tasks)) as advance:
+                    loader.serve(store, points, use)
         except torch.OutOfMemoryError as error:
             raise _NoRoom(
                 f"{loader.device} has too little free memory to run the model on one sentence; "
                 "use a 16-bit dtype, a device map or the CPU"
             ) from error
         by_rank, fitted_on_host = zip(*loader.world.gather((found, on_host)), strict=True)
-        self._note_moves(extraction, [site for own in fitted_on_host for site in own])
+        self._note_moves(extraction, [point for own in fitted_on_host for point in own])
         return [[result for own in by_task for result in own] for by_task in zip(*by_rank, strict=True)]
 
     def unless_out_of_memory(self, stage: str, scores: Iterator[Score]) -> Iterator[Score]:
@@ -227,130 +219,15 @@ class Study:
         """A fresh one each time, so that no part of a study depends on which others ran."""
         return torch.Generator().manual_seed(int(self.config.settings.seed))
 
-    def _features(self, sites: Sequence[Site]) -> int:
+    def _features(self, points: Sequence[HookPoint]) -> int:
         """Of this rank's cells. A wide cell is that much more work, so the progress bar counts these."""
-        spec, own = self.model.spec, self.loader.own(sites)
-        sliced = sum(self.config.heads and spec.heads_are_slices and site.layer > 0 for site in own)
-        return sum(site.width(spec) for site in own) + sliced * spec.width
+        spec, own = self.model.spec, self.loader.own(points)
+        sliced = sum(self.config.heads and spec.heads_are_slices and point.layer > 0 for point in own)
+        return sum(point.width(spec) for point in own) + sliced * spec.width
 
-    def _note_moves(self, extraction: Extraction, fitted_on_host: list[Site]) -> None:
+    def _note_moves(self, extraction: Extraction, fitted_on_host: list[HookPoint]) -> None:
         device = self.loader.device
         if extraction.model.network.device != self.model.network.device:
             self.note(f"The untrained model ran on the CPU, since {device} had no room for a second model")
-        if layers := ", ".join(map(str, sorted({site.layer for site in fitted_on_host}))):
+        if layers := ", ".join(map(str, sorted({point.layer for point in fitted_on_host}))):
             self.note(f"{device} ran out of memory, so some probes were fitted on the CPU, at layers: {layers}")
-
-
-def overhead_of(
-    model: LanguageModel,
-    dataset: TokenizedDataset,
-    config: StudyConfig,
-    tasks: Sequence[Task | TreeTask],
-    together: int,
-) -> Overhead:
-    """What a study holds in memory beside its activations. The sizes are measured ones, rounded up.
-
-    `together` is how many layers, or layers of heads, are fitted at once.
-    """
-    spec = model.spec
-    grids = [(together, spec.width)] + [(together * spec.heads, spec.head_width)] * config.heads
-    fitting = max(_fitting_bytes(model, config, task, cells, width) for task in tasks for cells, width in grids)
-    if "random-projection" in config.controls:
-        projected = together * len(dataset.text.sources) * spec.head_width * max(model.network.dtype.itemsize, 4)
-        narrow = max(_fitting_bytes(model, config, task, together, spec.head_width) for task in tasks)
-        fitting = max(fitting, projected + max(2 * projected, narrow))
-    held = _text_bytes(dataset.text) + sum(map(_label_bytes, tasks)) + _result_bytes(model, dataset, config, tasks)
-    held += _PER_SHAPE * min(_product_shapes(model, dataset.text, config, tasks, len(grids)), max_shapes_kept())
-    return Overhead(held, fitting, _intervention_bytes(model, dataset, config, tasks))
-
-
-def _text_bytes(text: EncodedText) -> int:
-    tokens = sum(len(window.token_ids) for window in text.windows)
-    characters = sum(len(source.word.form) for source in text.sources)
-    objects = _PER_WINDOW * len(text.windows) + _PER_ROW * len(text.sources)
-    return objects + _PER_TOKEN * tokens + _PER_CHARACTER * characters
-
-
-def _label_bytes(task: Task | TreeTask) -> int:
-    forest = [*task.kept, *task.stopping, *task.held, *task.test] if isinstance(task, TreeTask) else []
-    return _PER_EXAMPLE * sum(task.sizes) + sum(parses.trees.distances.nbytes for parses in forest)
-
-
-def _product_shapes(
-    model: LanguageModel, text: EncodedText, config: StudyConfig, tasks: Sequence[Task | TreeTask], grids: int
-) -> int:
-    """Those that vary with the text: a few for each size of batch, and for each stack of trees."""
-    if model.network.device != HOST:
-        return 0
-    texts = [window.token_ids for window in text.windows]
-    sizes = {len(batch) * len(texts[batch[0]]) for batch in like_lengths(texts, CPU_BATCH_TOKENS)}
-    count = sum(4 * size * model.spec.width**2 >= _MIN_COMPILED_MULTIPLICATIONS for size in sizes)
-    if model.spec.tokenwise:  # only interventions then read whole batches
-        count = min(2 * count, _BATCH_SIZES_OF_DISTINCT_TOKENS) + count * bool(
-            config.ablated or config.sweep or config.patched
-        )
-    trees = sum(
-        4 * len(own.kept) + len(own.stopping + own.held + own.test) for own in tasks if isinstance(own, TreeTask)
-    )
-    return _SHAPES_PER_BATCH * count + grids * trees
-
-
-def _outputs(task: Task | TreeTask) -> int:
-    return 2 * RANK if isinstance(task, TreeTask) else len(task.classes) + 1
-
-
-def _result_bytes(
-    model: LanguageModel, dataset: TokenizedDataset, config: StudyConfig, tasks: Sequence[Task | TreeTask]
-) -> int:
-    """The resamples, and each cell's probes and draws. Joining the grids' results makes a second copy."""
-    spec, layers, sources = model.spec, len(config.layers_of(model.spec)), dataset.text.sources
-    heads = (layers - 1) * spec.heads * (config.heads or config.sweep)
-    counts = (sources[-1].sentence - sources[dataset.training_rows].sentence + 1) * (1 + config.resamples)
-    metrics = sum(4 if isinstance(task, TreeTask) else 2 for task in tasks)
-    conditions = 2 + len(config.controls) + 2 * bool(config.ablated) + config.sweep
-    draws = (layers + heads) * (metrics * conditions + 6) * (8 * config.resamples + _PER_SCORE)
-    probes = 3 * 4 * sum(map(_outputs, tasks)) * (layers * spec.width + heads * spec.head_width)
-    return counts + draws + probes
-
-
-def _fitting_bytes(model: LanguageModel, config: StudyConfig, task: Task | TreeTask, cells: int, width: int) -> int:
-    """To fit a grid, or to score it. A solver takes its cells in groups, and makes a standardised copy of each."""
-    (rows, _), device, stored = task.sizes, fitting_device(model.network.device), model.network.dtype
-    least = 8 if stored == torch.float64 else 0
-    if isinstance(task, TreeTask):
-        number, grouped_by = quickest_dtype(device).itemsize, max(least, 4)
-        matrices = _PER_MATRIX_ENTRY * width**2 + 4 * 8 * RANK * width
-    elif task.classes:
-        is_weak = config.settings.l2 != "auto" and float(config.settings.l2) < _MIN_L2_FOR_16_BITS
-        number = grouped_by = max(operations_for(config.settings.backend, device).feature_dtype.itemsize, 4 * is_weak)
-        classes = len(task.classes)
-        matrices = 4 * (sample_size(rows, width, classes) * (5 * width + classes) + _WEIGHT_COPIES * classes * width)
-    else:
-        number = grouped_by = 0 if rows >= width else 8
-        matrices = _PER_MATRIX_ENTRY * width * min(rows, width)
-    shape = Features.of(torch.empty((), dtype=stored, device=HOST).expand(rows, cells, width))
-    group = shape.group_size(rows * width * grouped_by + matrices // 2) if device == HOST else 1
-    per_row = width * number + _PER_FITTED_CELL_ROW * bool(number)
-    return max(_PER_FITTED_ROW * rows + group * (rows * per_row + matrices), _scoring_bytes(task, cells, width))
-
-
-def _scoring_bytes(task: Task | TreeTask, cells: int, width: int) -> int:
-    forest = task.test + task.held if isinstance(task, TreeTask) else []
-    # Sentences of one length are projected together.
-    words = max((parses.scored.numel() for parses in forest), default=0)
-    return task.sizes[1] * (_PER_SCORED_ROW + _PER_SCORED_CELL_ROW * cells) + words * cells * 8 * (width + 4 * RANK)
-
-
-def _intervention_bytes(
-    model: LanguageModel, dataset: TokenizedDataset, config: StudyConfig, tasks: Sequence[Task | TreeTask]
-) -> int:
-    """The least that they need. A GPU can read as little as one window at a time."""
-    if not (config.ablated or config.sweep or config.patched):
-        return 0
-    text, layers = dataset.text, config.layers_of(model.spec)
-    tested, row_bytes = len(text.sources) - dataset.training_rows, model.spec.width * model.network.dtype.itemsize
-    tokens, held = variant_batch(model, text.windows, max(layers[-1], 1), model.loss, room=0)
-    batch = held * max(tokens, *(len(window.token_ids) for window in text.windows))
-    sweep = tested * row_bytes + max(_scoring_bytes(task, 1, model.spec.width) for task in tasks)
-    patch = min(MAX_PATCHED_WORDS, tested) * (3 * len(layers) + 4) * row_bytes
-    return _PER_ROW * tested + batch + max(sweep * config.sweep, patch * bool(config.patched))

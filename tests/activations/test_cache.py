@@ -13,7 +13,7 @@ from studies import assert_same_scores, environment, saved_table, watch_reading
 from tiny_models import tiny_model, tiny_tokenizer
 
 from lingprobe import InputError, probe
-from lingprobe.models.capture import Site
+from lingprobe.models.capture import HookPoint
 from lingprobe.models.identity import digest
 from lingprobe.models.interventions import Head
 from lingprobe.models.tokenization import Window
@@ -203,5 +203,5 @@ def test_a_cache_that_cannot_be_written_is_refused_before_the_model_loads(tmp_pa
 
 
 def test_the_keys_of_a_released_cache_stay_the_same():
-    facts = [Site(0), Site(2, True)], f"{[Head(1, 2)]}", [Window([5, 6], [0], [range(1, 2)])]
+    facts = [HookPoint(0), HookPoint(2, "heads")], f"{[Head(1, 2)]}", [Window([5, 6], [0], [range(1, 2)])]
     assert digest(*facts) == "eb381fae21c9beae7a0ade972af58ff0"

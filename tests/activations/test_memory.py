@@ -19,8 +19,8 @@ from lingprobe.activations.budget import Budget, Needs, Overhead, parse_size
 from lingprobe.activations.loader import ActivationLoader, Resources
 from lingprobe.activations.store import ScratchStore
 from lingprobe.data.sentence import whole_text
-from lingprobe.models.capture import capture, sites_of
-from lingprobe.models.loading import open_model
+from lingprobe.models.capture import capture, hook_points
+from lingprobe.models.loading import device_for, open_model
 from lingprobe.models.tokenization import encode
 from lingprobe.utils.devices import resolve_device, resolve_dtype
 from lingprobe.utils.distributed import ProcessGroup
@@ -39,15 +39,15 @@ def scratch(tmp_path, monkeypatch):
 def test_a_study_through_the_disk_is_the_same_and_fetches_each_piece_once(tiny_folder, treebank, scratch, monkeypatch):
     fetched, get = Counter(), ScratchStore.get
 
-    def counted(store, chunk, sites):
-        fetched.update((store, chunk, site) for site in sites)
-        return get(store, chunk, sites)
+    def counted(store, chunk, points):
+        fetched.update((store, chunk, point) for point in points)
+        return get(store, chunk, points)
 
     monkeypatch.setattr(ScratchStore, "get", counted)
     options = {"tasks": "depth,pos-ambiguous", "resamples": 100} | EVERYTHING
     in_memory = probe(tiny_folder, *treebank, **options)
     assert not fetched
-    monkeypatch.setattr(budget, "_CPU_GROUP_SITES", 1)  # as for a long text
+    monkeypatch.setattr(budget, "_CPU_GROUP_POINTS", 1)  # as for a long text
     on_disk = probe(tiny_folder, *treebank, memory="100KB", **options)
     assert_same_scores(on_disk.table, in_memory.table)
     assert set(fetched.values()) == {1}
@@ -65,12 +65,12 @@ def test_groups_hold_what_one_capture_does_even_for_rows_that_span_chunks(keepin
     texts = [" ".join(sentence.text for sentence in sample_sentences()[:count]) for count in (1, 20, 2, 9)]
     text = encode(list(map(whole_text, texts)), model.tokenizer, model.spec, "mean")
     resources = Resources(1 if keeping == "scratch" else None, scratch if keeping == "cache" else None, ProcessGroup())
-    loader, sites = ActivationLoader(model, text, 2, resources), sites_of(model.spec, [0, 1, 2], True)
+    loader, points = ActivationLoader(model, text, 2, resources), hook_points(model.spec, [0, 1, 2], True)
     assert sum(1 in chunk.rows for chunk in loader.chunks) > 1
-    with loader.open_store(model, sites, None) as store:
-        loader.read(model, store, sites, lambda spans: None)
+    with loader.open_store(model, points, None) as store:
+        loader.read(model, store, points, lambda spans: None)
         groups = []
-        loader.serve(store, sites, lambda _, values: groups.append(values.flatten(1).clone()))
+        loader.serve(store, points, lambda _, values: groups.append(values.flatten(1).clone()))
     found = torch.cat(groups, dim=1)
     whole = capture(model.network, model.spec, text, [0, 1, 2])
     tolerance = {"atol": 0.1, "rtol": 0.05} if dtype == "bf16" else {}
@@ -143,12 +143,24 @@ def test_apples_gpu_is_used_only_when_named_and_has_no_fp64(monkeypatch):
         resolve_device("mps:1")
 
 
-@pytest.mark.parametrize(("kept", "place", "sites"), [(20, "cuda", 3), (50, "cpu", 5), (108, None, 5)])
-def test_a_gpus_activations_move_to_the_host_and_then_to_the_disk(kept, place, sites):
+def test_a_named_model_runs_on_its_ranks_own_gpu_and_a_loaded_one_where_it_is(monkeypatch):
+    world, cpu = ProcessGroup(SimpleNamespace(rank=lambda: 1, size=lambda: 2)), torch.device("cpu")
+    loaded = tiny_model("gpt2"), tiny_tokenizer()
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    for name, answer in {"is_available": True, "device_count": 2, "current_device": 0, "set_device": None}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    assert device_for("name", None, world, default="cpu") == torch.device("cuda", 1)
+    assert device_for("name", None) == torch.device("cuda", 0)
+    assert device_for("name", "cpu", world) == device_for("name", None, default="cpu") == cpu
+    assert device_for(loaded, None, world) == cpu
+
+
+@pytest.mark.parametrize(("kept", "place", "points"), [(20, "cuda", 3), (50, "cpu", 5), (108, None, 5)])
+def test_a_gpus_activations_move_to_the_host_and_then_to_the_disk(kept, place, points):
     limits = Budget(torch.device("cuda"), 80 * GB, 100 * GB, stated=None)
-    needs = Needs(kept * GB, site=2 * GB, together=1, chunk=GB, overhead=Overhead(fitting=3 * GB))
+    needs = Needs(kept * GB, point=2 * GB, together=1, chunk=GB, overhead=Overhead(fitting=3 * GB))
     chosen = limits.place_for(needs)
-    assert (chosen and chosen.type, limits.sites_at_once(needs, chosen)) == (place, sites)
+    assert (chosen and chosen.type, limits.points_at_once(needs, chosen)) == (place, points)
 
 
 @given(st.integers(1, 999), st.sampled_from("KMGT"), st.sampled_from(["", "B", "iB", "b"]), st.sampled_from(["", " "]))

@@ -6,7 +6,7 @@ from tiny_models import sample_sentences
 
 from lingprobe import InputError
 from lingprobe.data.conllu import read_conllu
-from lingprobe.data.sentence import align
+from lingprobe.data.sentence import POOLERS, word_tokens
 
 CLEAN = (
     "# newdoc id = a\n"
@@ -123,10 +123,11 @@ def test_pools(read):
     sentence = read(CLEAN)[0]
     offsets = [(0, 1), (1, 5), (5, 7), (7, 9), (9, 10), (11, 13)]  # I| don|'t| g|o|du, and nothing for "#"
     spans = [(0, 0, 1), (1, 1, 2), (2, 1, 3), (3, 3, 5), (4, 5, 6), (5, 5, 6)]
-    assert align(sentence, offsets, "mean") == spans
-    assert align(sentence, offsets, "first") == [(word, start, start + 1) for word, start, _ in spans]
-    assert align(sentence, offsets, "last") == [(word, stop - 1, stop) for word, _, stop in spans]
-    assert [row.word for row in align(sentence, offsets, "every")] == [0, 1, 2, 3, 3, 4]
+    rows = {name: pooler.rows(sentence, offsets, word_tokens(sentence, offsets)) for name, pooler in POOLERS.items()}
+    assert rows["mean"] == spans
+    assert rows["first"] == [(word, start, start + 1) for word, start, _ in spans]
+    assert rows["last"] == [(word, stop - 1, stop) for word, _, stop in spans]
+    assert [row.word for row in rows["every"]] == [0, 1, 2, 3, 3, 4]
 
 
 def test_the_sample_is_big_enough_and_fully_labelled():

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from lingprobe import probe
 from lingprobe.cli.main import main
 from lingprobe.data.conllu import read_conllu
-from lingprobe.models.capture import capture
+from lingprobe.models.capture import HookPoint, capture
 from lingprobe.models.interventions import Head, replacing, run_variants, summed_outputs
 from lingprobe.models.loading import open_model
 from lingprobe.models.tokenization import encode
@@ -63,7 +63,9 @@ def test_variants_reuse_the_layers_below_the_cut(family):
     opened.spec.projections[0].register_forward_hook(lambda *arguments: calls.append(1))
     edits = [lambda batch, head=head: replacing(opened.spec, Head(2, head), torch.zeros(())) for head in (1, 3)]
     text = encode(sentences, tokenizer, opened.spec, "mean")
-    found = run_variants(opened, text, [*edits, lambda batch: nullcontext()], 2, [2], opened.loss, lambda rows: None)
+    found = run_variants(
+        opened, text, [*edits, lambda batch: nullcontext()], 2, [HookPoint(2)], opened.loss, lambda rows: None
+    )
     assert len(calls) == 1
     for layers, changed in zip(found.layers.unbind(1), [[(2, 1)], [(2, 3)], []], strict=True):
         assert_close(layers, run(without(model, *changed), tokenizer, sentences, "mean", [2])[0].layers)

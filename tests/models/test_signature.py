@@ -148,5 +148,12 @@ def test_a_run_reads_its_weights_once(treebank, tmp_path, monkeypatch):
     assert identity.run_digests(model) == list(map(identity.model_digest, (model.network, model.loss.network)))
     read, weights = [], identity._weights
     monkeypatch.setattr(identity, "_weights", lambda module: read.append(module) or weights(module))
-    probe((tiny_model("llama"), tiny_tokenizer()), treebank[1], ablate=(1, 1), cache=tmp_path, **QUICK)
+    probe(
+        (tiny_model("llama"), tiny_tokenizer()),
+        treebank[1],
+        ablate=(1, 1),
+        controls="random-weights",
+        cache=tmp_path,
+        **QUICK,
+    )
     assert len(read) == len(set(read)) > 0

@@ -154,6 +154,12 @@ def test_a_treebank_with_every_check_and_saved_probes(treebank, addition):
         report.probes.apply(data=treebank[1], model=path)
 
 
+@pytest.mark.parametrize("site", ["attention", "mlp"])
+def test_only_the_slots_are_read(treebank, site):
+    with pytest.raises(InputError, match=f"only at its slots, not at the site {site}"):
+        probe(model_file(), *treebank, site=site)
+
+
 def test_checkpoints_as_training_scripts_save_them():
     weights = torch.load("latest.pt")["model"]
     extras = {"args": argparse.Namespace(out=Path("x")), "best": numpy.float64(1), "rng": numpy.random.get_state()}
