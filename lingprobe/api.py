@@ -18,8 +18,8 @@ from lingprobe.models.slot_stack import is_model_file
 from lingprobe.probing.causal import LOSS_TASK, PATCHED_TASK
 from lingprobe.probing.dataset import Files, Sequences
 from lingprobe.probing.pipeline import run_study
+from lingprobe.probing.registry import TEXT_TASK, TaskOptions
 from lingprobe.probing.study import StudyConfig
-from lingprobe.probing.tasks import TaskOptions
 from lingprobe.report.report import Report, require_report_folder
 from lingprobe.utils.devices import operations_for
 from lingprobe.utils.distributed import process_group
@@ -77,7 +77,7 @@ def probe(
     world = process_group(distributed)  # first, so that no rank waits for one that has given up
     # Whatever can be refused is refused before the model loads.
     (ablated, sweep), (patched, _) = parse_heads("ablate", ablate), parse_heads("patch", patch)
-    asked = _names((["label"] if is_labelled(data) else defaults.TASKS) if tasks is None else tasks)
+    asked = _names(([TEXT_TASK] if is_labelled(data) else defaults.TASKS) if tasks is None else tasks)
     implied = {"valence": valence, "structure": struct, PATCHED_TASK: patched}
     config = StudyConfig(
         tasks=_names(asked + [task for task, option in implied.items() if option]),
@@ -93,7 +93,7 @@ def probe(
         ablation_mode=ablate_mode,
         patched=patched,
     )
-    pool = pool or ("mean" if "label" in config.tasks else "every" if is_model_file(model) else defaults.POOL)
+    pool = pool or ("mean" if TEXT_TASK in config.tasks else "every" if is_model_file(model) else defaults.POOL)
     require_choice("pool", pool, POOLERS)
     resources = Resources(parse_size(memory), None if cache is None else Path(cache), world)
     ranks = world if device_map is None else None  # a map may use every GPU

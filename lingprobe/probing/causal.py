@@ -24,7 +24,7 @@ from lingprobe.probing.memory import MAX_PATCHED_WORDS
 from lingprobe.probing.probes import Fitted
 from lingprobe.probing.statistics import Cell, Outcome, Score
 from lingprobe.probing.study import Extraction, Study
-from lingprobe.probing.tasks import Examples, Task
+from lingprobe.probing.tasks import Examples, RowTask
 from lingprobe.utils.devices import in_parts_or_on_host, upload
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST
@@ -177,7 +177,7 @@ class Pairs(NamedTuple):
     controls: Examples
 
 
-def choose_pairs(task: Task, random: torch.Generator) -> Pairs:
+def choose_pairs(task: RowTask, random: torch.Generator) -> Pairs:
     uses: defaultdict[str, list[int]] = defaultdict(list)
     for index, source in enumerate(task.train.sources):
         uses[source.type].append(index)

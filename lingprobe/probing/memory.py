@@ -17,8 +17,8 @@ from lingprobe.models.loading import LanguageModel
 from lingprobe.models.spec import SITES
 from lingprobe.models.tokenization import EncodedText
 from lingprobe.probing.dataset import TokenizedDataset
+from lingprobe.probing.registry import Task
 from lingprobe.probing.structure import TreeTask
-from lingprobe.probing.tasks import Task
 from lingprobe.utils.devices import operations_for
 from lingprobe_kernels import HOST, fitting_device
 
@@ -42,7 +42,7 @@ def overhead_of(
     model: LanguageModel,
     dataset: TokenizedDataset,
     config: StudyConfig,
-    tasks: Sequence[Task | TreeTask],
+    tasks: Sequence[Task],
     together: int,
 ) -> Overhead:
     """The sizes are measured ones, rounded up.
@@ -68,13 +68,13 @@ def _text_bytes(text: EncodedText) -> int:
     return objects + _PER_TOKEN * tokens + _PER_CHARACTER * characters
 
 
-def _label_bytes(task: Task | TreeTask) -> int:
+def _label_bytes(task: Task) -> int:
     forest = [*task.kept, *task.stopping, *task.held, *task.test] if isinstance(task, TreeTask) else []
     return _PER_EXAMPLE * sum(task.sizes) + sum(parses.trees.distances.nbytes for parses in forest)
 
 
 def _product_shapes(
-    model: LanguageModel, text: EncodedText, config: StudyConfig, tasks: Sequence[Task | TreeTask], grids: int
+    model: LanguageModel, text: EncodedText, config: StudyConfig, tasks: Sequence[Task], grids: int
 ) -> int:
     """Those that vary with the text: a few for each size of batch, and for each stack of trees."""
     if model.network.device != HOST:
@@ -92,13 +92,11 @@ def _product_shapes(
     return _SHAPES_PER_BATCH * count + grids * trees
 
 
-def _outputs(task: Task | TreeTask) -> int:
+def _outputs(task: Task) -> int:
     return 2 * RANK if isinstance(task, TreeTask) else len(task.classes) + 1
 
 
-def _result_bytes(
-    model: LanguageModel, dataset: TokenizedDataset, config: StudyConfig, tasks: Sequence[Task | TreeTask]
-) -> int:
+def _result_bytes(model: LanguageModel, dataset: TokenizedDataset, config: StudyConfig, tasks: Sequence[Task]) -> int:
     """The resamples, and each cell's probes and draws. Joining the grids' results makes a second copy."""
     spec, probed, sources = model.spec, config.layers_of(model.spec), dataset.text.sources
     layers, heads = len(probed), sum(layer > 0 for layer in probed) * spec.heads * (config.heads or config.sweep)
@@ -110,7 +108,7 @@ def _result_bytes(
     return counts + draws + probes
 
 
-def _fitting_bytes(model: LanguageModel, config: StudyConfig, task: Task | TreeTask, cells: int, width: int) -> int:
+def _fitting_bytes(model: LanguageModel, config: StudyConfig, task: Task, cells: int, width: int) -> int:
     """To fit a grid, or to score it. A solver takes its cells in groups, and makes a standardised copy of each."""
     (rows, _), device, stored = task.sizes, fitting_device(model.network.device), model.network.dtype
     least = 8 if stored == torch.float64 else 0
@@ -131,7 +129,7 @@ def _fitting_bytes(model: LanguageModel, config: StudyConfig, task: Task | TreeT
     return max(_PER_FITTED_ROW * rows + group * (rows * per_row + matrices), _scoring_bytes(task, cells, width))
 
 
-def _scoring_bytes(task: Task | TreeTask, cells: int, width: int) -> int:
+def _scoring_bytes(task: Task, cells: int, width: int) -> int:
     forest = task.test + task.held if isinstance(task, TreeTask) else []
     # Sentences of one length are projected together.
     words = max((parses.scored.numel() for parses in forest), default=0)
@@ -139,7 +137,7 @@ def _scoring_bytes(task: Task | TreeTask, cells: int, width: int) -> int:
 
 
 def _intervention_bytes(
-    model: LanguageModel, dataset: TokenizedDataset, config: StudyConfig, tasks: Sequence[Task | TreeTask]
+    model: LanguageModel, dataset: TokenizedDataset, config: StudyConfig, tasks: Sequence[Task]
 ) -> int:
     """The least that they need. A GPU can read as little as one window at a time."""
     if not (config.ablated or config.sweep or config.patched):

@@ -30,9 +30,9 @@ from lingprobe.models.loading import LanguageModel, ModelSource, open_model
 from lingprobe.models.slot_stack import SlotStack, is_model_file
 from lingprobe.models.spec import RESIDUAL, ModelSpec, require_layer_site
 from lingprobe.models.tokenization import RowSource, encode
+from lingprobe.probing.registry import TEXT_TASK, Task
 from lingprobe.probing.statistics import Cell, Outcome, ranked_heads
 from lingprobe.probing.structure import TreeProbes, TreeTask, spanning_trees, word_rows
-from lingprobe.probing.tasks import Task
 from lingprobe.utils.errors import InputError, require_choice
 from lingprobe.utils.files import read_lines, read_tensors, write_tensors
 from lingprobe_kernels import HOST
@@ -65,7 +65,7 @@ class Probes:
     @classmethod
     def of(cls, model: LanguageModel, pool: str, seed: int, fitted: list[Fitted], site: str) -> Probes:
         name = "" if isinstance(model.network, SlotStack) else model.network.name_or_path
-        classes = {own.task.name: getattr(own.task, "classes", []) for own in fitted}
+        classes = {own.task.name: own.task.classes for own in fitted}
         grids = {own.task.name: own.probes for own in fitted}
         cells = fitted[0].cells
         source = os.path.abspath(name) if os.path.isdir(name) else name
@@ -138,7 +138,7 @@ class Probes:
     ) -> list[Sentence]:
         if (text is None) == (data is None):
             raise InputError("give either text or a data file")
-        whole = "label" in self.stored.grids
+        whole = TEXT_TASK in self.stored.grids
         # A label must not be read as the start of its text, whatever the file's name.
         if data is not None and not (whole and is_raw_text(data) and not has_tab_columns(read_lines(data))):
             if is_labelled(data) and not whole:
@@ -321,12 +321,12 @@ class Fit(NamedTuple):
 class Fitted(NamedTuple):
     """Of one task to every cell."""
 
-    task: Task | TreeTask
+    task: Task
     probes: list[Any]  # for the layers, then for any heads
     outcome: Outcome
 
     @classmethod
-    def of(cls, task: Task | TreeTask, fits: Sequence[Fit]) -> Fitted:
+    def of(cls, task: Task, fits: Sequence[Fit]) -> Fitted:
         probes, outcome = [], in_order([fit.outcome for fit in fits])
         for of_heads in (False, True):
             if own := [fit for fit in fits if _is_head(fit.outcome.cells[0]) == of_heads]:

@@ -21,9 +21,9 @@ from lingprobe.models.spec import RESIDUAL, SITES, ModelSpec, require_layer_site
 from lingprobe.probing.dataset import TokenizedDataset
 from lingprobe.probing.memory import overhead_of
 from lingprobe.probing.probes import Fit, Grid, grids_of, in_order
+from lingprobe.probing.registry import Task, TaskOptions, require_tasks
 from lingprobe.probing.statistics import Bootstrap, Cell, Outcome, Score
-from lingprobe.probing.structure import TreeTask
-from lingprobe.probing.tasks import Task, TaskOptions, require_tasks
+from lingprobe.probing.tasks import RowTask
 from lingprobe.utils.devices import download_together
 from lingprobe.utils.errors import InputError, require_choice
 from lingprobe.utils.terminal import Stages
@@ -126,7 +126,7 @@ class Study:
     dataset: TokenizedDataset
     config: StudyConfig
     layers: list[int]
-    tasks: list[Task | TreeTask]
+    tasks: list[Task]
     bootstrap: Bootstrap
     loader: ActivationLoader
     progress: Stages
@@ -145,7 +145,7 @@ class Study:
         finished: list[set[Cell]] = [set() for _ in self.tasks]
         on_host: list[HookPoint] = []
 
-        def probe_unfinished(task: Task | TreeTask, grid: Grid, own: list[Result], done: set[Cell]) -> None:
+        def probe_unfinished(task: Task, grid: Grid, own: list[Result], done: set[Cell]) -> None:
             new = len(set(grid.cells) - done)
             for run in grid.runs(lambda cell: extraction.wanted(cell) and cell not in done):
                 own.append(probe_grid(task, run))
@@ -206,7 +206,7 @@ class Study:
         self.loader.trim_heap()
         fitted = task.fit(values[:split], replace(settings, validate=like is None), *penalties)
         self.loader.trim_heap()
-        if isinstance(task, Task):
+        if isinstance(task, RowTask):  # one wait for the device in place of two
             predicted = task.predict(fitted, values[split:], settings.backend)
             predicted, *parts = download_together([predicted, *vars(fitted).values()])
             probes, draws = type(fitted)(*parts), task.measure(predicted, self.bootstrap)
