@@ -66,7 +66,14 @@ def _add_probes(group: Any) -> None:
     usual, others = ",".join(defaults.TASKS), ", ".join(name for name in TASKS if name not in defaults.TASKS)
     add("--tasks", metavar="A,B", help=f"default: {usual}, or {TEXT_TASK} for labelled texts; also {others}")
     add("--struct", action="store_true", help="add the structure task: distance and depth probes")
-    add("--layers", nargs="+", type=_layers, metavar="K", help="such as 4,8 or 1-6 (default: all); 0 is always added")
+    add(
+        "--layers",
+        nargs="+",
+        type=_layers,
+        metavar="K",
+        help="such as 4,8 or 1-6 (default: all), and always any layer 0",
+    )
+    add("--site", default=defaults.SITE, metavar="S", help="what a layer is: residual (default), attention or mlp")
     add("--heads", action=argparse.BooleanOptionalAction, default=True, help="probe each head too (default: yes)")
     add("--l2", type=penalty, default="auto", metavar="X", help="a penalty, or auto to choose per cell (default)")
     add(

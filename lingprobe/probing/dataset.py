@@ -14,7 +14,7 @@ from lingprobe.data import is_labelled, is_raw_text, open_sentences
 from lingprobe.data.conllu import SAMPLE_CORPUS, is_withheld
 from lingprobe.data.labelled import require_classes, require_like_classes
 from lingprobe.data.raw_text import Annotator
-from lingprobe.data.sentence import Sentence, first_copies
+from lingprobe.data.sentence import POOLERS, Sentence, first_copies
 from lingprobe.linear.grid import hold_out
 from lingprobe.models.loading import LanguageModel
 from lingprobe.models.slot_stack import read_shards
@@ -80,7 +80,7 @@ class Files:
             self._name += _labelled_by(spacy_model)
 
     def dataset(self, model: LanguageModel, pool: str, seed: int) -> TokenizedDataset:
-        if self._labelled and pool == "every":
+        if self._labelled and POOLERS[pool].per_token:
             raise InputError("the label task has one row for each text: pool it by mean, last or first")
         files = [read() for read in self._readers]
         parts = [[own for own in part if own.markup or not is_withheld(own)] for part in files]

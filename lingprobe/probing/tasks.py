@@ -17,7 +17,6 @@ from lingprobe.linear.softmax import fit_softmax
 from lingprobe.models.tokenization import RowSource
 from lingprobe.probing.dataset import text_numbers
 from lingprobe.probing.registry import TEXT_TASK, Draws, Labels, Rows, TaskOptions, UnfitTask
-from lingprobe.probing.registry import require_tasks as require_tasks
 from lingprobe.probing.statistics import Bootstrap
 from lingprobe_kernels import HOST
 
@@ -184,7 +183,3 @@ def _best_answers(task: RowTask, kinds: Tensor) -> Tensor:
     counts = Counter(zip(kinds.tolist(), truth.tolist(), strict=True))
     commonest = dict(sorted(counts, key=counts.__getitem__))
     return truth.new_tensor([commonest[kind] for kind in kinds.tolist()])
-
-
-Task = RowTask
-__all__ = ["Examples", "RowTask", "Task", "TaskOptions", "build_row_task", "require_enough_rows", "require_tasks"]

@@ -19,7 +19,7 @@ import torch
 from pandas import DataFrame
 from rich.console import Console
 
-from lingprobe import __version__
+from lingprobe import __version__, defaults
 from lingprobe.models.identity import Signatures
 from lingprobe.models.interventions import parse_heads
 from lingprobe.probing.causal import LOSS_TASK, SWEEP
@@ -85,6 +85,7 @@ class Report:
         self, model: str, corpus: str, results: StudyResults, settings: dict[str, object], backend: str
     ) -> None:
         self.model, self.corpus, self.settings, self.backend = model, corpus, settings, backend
+        self._title = model if settings["site"] == defaults.SITE else f"{model} ({settings['site']})"
         self._signature = str(cast(Signatures, results.probes.stored.signatures).final)
         self._was_in_memory = isinstance(settings["model"], tuple | list)
         if self._was_in_memory:  # it may have changed since it was loaded under this name
@@ -109,7 +110,7 @@ class Report:
         machine = {name: spelled(self.settings[name]) for name in ("device", "dtype")}
         run = {"command": command_parts(checked), "was_in_memory": self._was_in_memory}
         run["versions"] = {"back end": self.backend} | machine | self.versions
-        facts = {"model": self.model, "corpus": self.corpus, "notes": self.notes, "checksums": self._checksums}
+        facts = {"model": self._title, "corpus": self.corpus, "notes": self.notes, "checksums": self._checksums}
         return probe_fragment(self.table, self._descriptions, self._trees, **facts, **run)
 
     def grid(self, task: str) -> DataFrame:
@@ -136,7 +137,7 @@ class Report:
         With `full`, every layer's scores and the grids of heads come first.
         """
         machine = machine_line(self.backend, self.settings["device"], self.settings["dtype"])
-        terminal.show(console or Console(), f"{self.model} on {self.corpus}", machine, self.table, self.notes, full)
+        terminal.show(console or Console(), f"{self._title} on {self.corpus}", machine, self.table, self.notes, full)
 
     def save(self, folder: str | Path) -> None:
         """Write results.csv, report.html, probes.safetensors and a heatmap, TASK.png, for each task."""
@@ -144,10 +145,10 @@ class Report:
         require_report_folder(Path(folder), pictured)
         with staged(Path(folder)) as stage:
             write_whole(stage / RESULTS, self.table.to_csv(index=False, lineterminator="\n").encode())
-            write_whole(stage / PAGE, whole_page(f"Probes of {self.model}", self._repr_html_()).encode())
+            write_whole(stage / PAGE, whole_page(f"Probes of {self._title}", self._repr_html_()).encode())
             self.probes.save(stage / PROBES_FILE)
             for task in pictured:
-                write_whole(stage / picture_name(task), heatmap_png(self._rows(task), self.model))
+                write_whole(stage / picture_name(task), heatmap_png(self._rows(task), self._title))
 
     def _rows(self, task: str) -> DataFrame:
         require_choice("task in this report", task, list(self.table["task"].unique()))

@@ -52,7 +52,7 @@ def test_the_default_job(tiny_folder, capsys):
 def test_the_default_output_fits_one_screen_and_ends_with_the_finding(tiny_folder, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setattr("lingprobe.report.report.heatmap_png", lambda *_: b"")  # slow, and tested above
-    assert main(["probe", "--model", str(tiny_folder), "--l2", "0.1", "--resamples", "100"]) == 0
+    assert main(["probe", "--model", str(tiny_folder), "--layers", "1", "--l2", "1", "--resamples", "100"]) == 0
     printed = capsys.readouterr()
     lines = (printed.err + printed.out.replace(str(tiny_folder), "openai-community/gpt2")).splitlines()
     assert sum(max(-(-len(line) // 80), 1) for line in lines) <= 24
@@ -94,6 +94,13 @@ def test_a_new_task_is_one_function_and_one_line(tiny_folder, capsys, monkeypatc
     conditions = set(report.table.query("task == 'word-length'").condition) - {"ceiling"}
     assert conditions == {"majority", "lookup", "position", "probe", "control-task", "selectivity", "ablate:1,1"}
     assert "How many characters a word has." in report._repr_html_()
+
+
+def test_a_site_with_no_layer_0_is_named_and_has_no_gain(tiny_folder, capsys):
+    options = "--data train.conllu --tasks pos --site mlp --layers 1 --l2 0.1 --controls random-projection --full"
+    assert main(["probe", "--model", str(tiny_folder), *options.split(), "--no-heads", "--resamples", "0"]) == 0
+    for text in capsys.readouterr().out, Path("lingprobe-results/report.html").read_text(encoding="utf-8"):
+        assert ("(mlp)" in text, "random projection" in text, "layer 0" in text) == (True, True, False)
 
 
 def test_options_and_a_second_run_that_keeps_the_first(tiny_folder):
