@@ -21,9 +21,8 @@ from lingprobe.models.spec import HEADS, RESIDUAL, SITES
 from lingprobe.models.tokenization import EncodedText
 from lingprobe.probing.dataset import text_numbers
 from lingprobe.probing.memory import MAX_PATCHED_WORDS
-from lingprobe.probing.probes import Fitted
 from lingprobe.probing.statistics import Cell, Outcome, Score
-from lingprobe.probing.study import Extraction, Study
+from lingprobe.probing.study import Extraction, Fitted, Study
 from lingprobe.probing.tasks import Examples, RowTask
 from lingprobe.utils.devices import in_parts_or_on_host, upload
 from lingprobe.utils.errors import InputError

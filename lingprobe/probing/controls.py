@@ -17,10 +17,9 @@ from torch import Tensor
 from lingprobe.linear.grid import SolverSettings
 from lingprobe.models.tokenization import EncodedText
 from lingprobe.probing.dataset import TokenizedDataset
-from lingprobe.probing.probes import Fit, Fitted, Grid
 from lingprobe.probing.registry import Task
 from lingprobe.probing.statistics import Bootstrap, Cell, Outcome, Score
-from lingprobe.probing.study import Extraction, Study
+from lingprobe.probing.study import Extraction, Fit, Fitted, Grid, Study
 from lingprobe.probing.tasks import Examples, RowTask
 from lingprobe_kernels import HOST, full_precision, linear, piece_size
 

@@ -12,11 +12,11 @@ from lingprobe.models.loading import LanguageModel
 from lingprobe.probing.causal import PATCHED_TASK, Pairs, ablation_scores, choose_pairs, patching_scores
 from lingprobe.probing.controls import ON_INTACT_ACTIVATIONS, baseline_scores, ceiling_scores, random_weights_scores
 from lingprobe.probing.dataset import TokenizedDataset
-from lingprobe.probing.probes import Fit, Fitted, Grid, Probes, in_order
+from lingprobe.probing.probes import Probes
 from lingprobe.probing.registry import TEXT_TASK, Task, UnfitTask, build_task
 from lingprobe.probing.statistics import Bootstrap, Outcome, Score
 from lingprobe.probing.structure import ExampleTree, TreeTask, example_trees
-from lingprobe.probing.study import Extraction, Study, StudyConfig
+from lingprobe.probing.study import Extraction, Fit, Fitted, Grid, Study, StudyConfig, in_order
 from lingprobe.probing.tasks import RowTask
 from lingprobe.utils.errors import InputError
 from lingprobe.utils.terminal import Stages

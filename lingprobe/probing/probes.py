@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from pandas import DataFrame, read_csv
@@ -24,15 +23,16 @@ from lingprobe.data import is_labelled, is_raw_text, open_sentences
 from lingprobe.data.raw_text import Annotator, annotate_paragraphs, has_tab_columns
 from lingprobe.data.sentence import POOLERS, Sentence, whole_text
 from lingprobe.linear.grid import Features, ProbeGrid
-from lingprobe.models.capture import HookPoint, capture
+from lingprobe.models.capture import capture
 from lingprobe.models.identity import ProbedHeads, Signature, Signatures, matches_first_probes, model_signatures
 from lingprobe.models.loading import LanguageModel, ModelSource, open_model
 from lingprobe.models.slot_stack import SlotStack, is_model_file
-from lingprobe.models.spec import RESIDUAL, ModelSpec, require_layer_site
+from lingprobe.models.spec import RESIDUAL, require_layer_site
 from lingprobe.models.tokenization import RowSource, encode
-from lingprobe.probing.registry import TEXT_TASK, Task
-from lingprobe.probing.statistics import Cell, Outcome, ranked_heads
+from lingprobe.probing.registry import TEXT_TASK
+from lingprobe.probing.statistics import Cell, ranked_heads
 from lingprobe.probing.structure import TreeProbes, TreeTask, spanning_trees, word_rows
+from lingprobe.probing.study import Fitted
 from lingprobe.utils.errors import InputError, require_choice
 from lingprobe.utils.files import read_lines, read_tensors, write_tensors
 from lingprobe_kernels import HOST
@@ -55,7 +55,7 @@ _RANKING_COLUMNS = {"task", "condition", "layer", "head", "validation"}
 
 
 class Probes:
-    """From `Report.probes` or `Probes.load`."""
+    """The fitted probe of every task and cell, from `Report.probes` or `Probes.load`. `apply` labels new text."""
 
     __module__ = "lingprobe"
 
@@ -78,6 +78,7 @@ class Probes:
         return cls(read_probes(path))
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """As one safetensors file, which remembers the model, the site and the pooler."""
         write_probes(Path(path), self.stored)
 
     def __repr__(self) -> str:
@@ -280,77 +281,3 @@ def _read_grid(tensors: dict[str, Tensor], task: str, number: int) -> ProbeGrid 
 
 def _layout(task: str) -> tuple[type[ProbeGrid | TreeProbes], dict[str, str]]:
     return (TreeProbes, _TREE_FIELDS) if task == TreeTask.name else (ProbeGrid, _LINEAR_FIELDS)
-
-
-class Grid(NamedTuple):
-    """Whole layers, or heads."""
-
-    values: Tensor  # [rows, cells, width]
-    cells: list[Cell]
-
-    @property
-    def of_layers(self) -> bool:
-        return self.cells[0].head is None
-
-    def runs(self, wanted: Callable[[Cell], bool]) -> Iterator[Grid]:
-        """Each stretch of wanted cells, as a view."""
-        start = 0
-        for keep, run in groupby(self.cells, wanted):
-            cells = list(run)
-            if keep:
-                yield Grid(self.values[:, start : start + len(cells)], cells)
-            start += len(cells)
-
-
-def grids_of(points: list[HookPoint], values: Tensor, spec: ModelSpec, with_heads: bool) -> Iterator[Grid]:
-    """`values` is [rows, points, width], for points of one site."""
-    if not points[0].of_heads:
-        yield Grid(values, [Cell(point.layer) for point in points])
-    if points[0].of_heads or (with_heads and spec.heads_are_slices):
-        heads = [Cell(point.layer, head + 1) for point in points for head in range(spec.heads)]
-        yield from Grid(values.view(len(values), -1, spec.head_width), heads).runs(lambda cell: cell.layer != 0)
-
-
-class Fit(NamedTuple):
-    """Of one task to one grid. It is on the host."""
-
-    probes: Any  # a ProbeGrid or TreeProbes
-    outcome: Outcome
-
-
-class Fitted(NamedTuple):
-    """Of one task to every cell."""
-
-    task: Task
-    probes: list[Any]  # for the layers, then for any heads
-    outcome: Outcome
-
-    @classmethod
-    def of(cls, task: Task, fits: Sequence[Fit]) -> Fitted:
-        probes, outcome = [], in_order([fit.outcome for fit in fits])
-        for of_heads in (False, True):
-            if own := [fit for fit in fits if _is_head(fit.outcome.cells[0]) == of_heads]:
-                cells = [cell for fit in own for cell in fit.outcome.cells]
-                order = torch.tensor(sorted(range(len(cells)), key=cells.__getitem__), device=HOST)
-                probes.append(type(own[0].probes).join([fit.probes for fit in own]).select(order))
-        return cls(task, probes, outcome)
-
-    @property
-    def cells(self) -> list[list[Cell]]:
-        """Those of each member of `probes`."""
-        return [list(kind) for _, kind in groupby(self.outcome.cells, _is_head)]
-
-    def of_layers(self, layers: Sequence[int], device: torch.device) -> Any:
-        """The probes of these whole layers, which may repeat."""
-        places = torch.tensor([self.outcome.cells.index(Cell(layer)) for layer in layers], device=HOST)
-        return self.probes[0].select(places).to(device)
-
-
-def in_order(parts: Sequence[Outcome]) -> Outcome:
-    """As one, with the layers first, however the cells were grouped or shared out."""
-    joined = Outcome.join(parts)
-    return joined.at(sorted(joined.cells, key=lambda cell: (_is_head(cell), cell)))
-
-
-def _is_head(cell: Cell) -> bool:
-    return cell.head is not None

@@ -3,9 +3,12 @@
 That step is to read the text with a model, then fit and score each task on each grid of cells.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -20,7 +23,6 @@ from lingprobe.models.loading import LanguageModel
 from lingprobe.models.spec import RESIDUAL, SITES, ModelSpec, require_layer_site
 from lingprobe.probing.dataset import TokenizedDataset
 from lingprobe.probing.memory import overhead_of
-from lingprobe.probing.probes import Fit, Grid, grids_of, in_order
 from lingprobe.probing.registry import Task, TaskOptions, require_tasks
 from lingprobe.probing.statistics import Bootstrap, Cell, Outcome, Score
 from lingprobe.probing.tasks import RowTask
@@ -155,7 +157,7 @@ class Study:
 
         def use(group: list[HookPoint], values: Tensor) -> None:
             on_host.extend(group if values.device != loader.device else ())
-            for grid in grids_of(group, values, spec, self.config.heads):
+            for grid in _grids_of(group, values, spec, self.config.heads):
                 for task, own, done in zip(self.tasks, found, finished, strict=True):
                     probe_unfinished(task, grid, own, done)
 
@@ -231,3 +233,77 @@ class Study:
             self.note(f"The untrained model ran on the CPU, since {device} had no room for a second model")
         if layers := ", ".join(map(str, sorted({point.layer for point in fitted_on_host}))):
             self.note(f"{device} ran out of memory, so some probes were fitted on the CPU, at layers: {layers}")
+
+
+class Grid(NamedTuple):
+    """Whole layers, or heads."""
+
+    values: Tensor  # [rows, cells, width]
+    cells: list[Cell]
+
+    @property
+    def of_layers(self) -> bool:
+        return self.cells[0].head is None
+
+    def runs(self, wanted: Callable[[Cell], bool]) -> Iterator[Grid]:
+        """Each stretch of wanted cells, as a view."""
+        start = 0
+        for keep, run in groupby(self.cells, wanted):
+            cells = list(run)
+            if keep:
+                yield Grid(self.values[:, start : start + len(cells)], cells)
+            start += len(cells)
+
+
+def _grids_of(points: list[HookPoint], values: Tensor, spec: ModelSpec, with_heads: bool) -> Iterator[Grid]:
+    """`values` is [rows, points, width], for points of one site."""
+    if not points[0].of_heads:
+        yield Grid(values, [Cell(point.layer) for point in points])
+    if points[0].of_heads or (with_heads and spec.heads_are_slices):
+        heads = [Cell(point.layer, head + 1) for point in points for head in range(spec.heads)]
+        yield from Grid(values.view(len(values), -1, spec.head_width), heads).runs(lambda cell: cell.layer != 0)
+
+
+class Fit(NamedTuple):
+    """Of one task to one grid. It is on the host."""
+
+    probes: Any  # a ProbeGrid or TreeProbes
+    outcome: Outcome
+
+
+class Fitted(NamedTuple):
+    """Of one task to every cell."""
+
+    task: Task
+    probes: list[Any]  # for the layers, then for any heads
+    outcome: Outcome
+
+    @classmethod
+    def of(cls, task: Task, fits: Sequence[Fit]) -> Fitted:
+        probes, outcome = [], in_order([fit.outcome for fit in fits])
+        for of_heads in (False, True):
+            if own := [fit for fit in fits if _is_head(fit.outcome.cells[0]) == of_heads]:
+                cells = [cell for fit in own for cell in fit.outcome.cells]
+                order = torch.tensor(sorted(range(len(cells)), key=cells.__getitem__), device=HOST)
+                probes.append(type(own[0].probes).join([fit.probes for fit in own]).select(order))
+        return cls(task, probes, outcome)
+
+    @property
+    def cells(self) -> list[list[Cell]]:
+        """Those of each member of `probes`."""
+        return [list(kind) for _, kind in groupby(self.outcome.cells, _is_head)]
+
+    def of_layers(self, layers: Sequence[int], device: torch.device) -> Any:
+        """The probes of these whole layers, which may repeat."""
+        places = torch.tensor([self.outcome.cells.index(Cell(layer)) for layer in layers], device=HOST)
+        return self.probes[0].select(places).to(device)
+
+
+def in_order(parts: Sequence[Outcome]) -> Outcome:
+    """As one, with the layers first, however the cells were grouped or shared out."""
+    joined = Outcome.join(parts)
+    return joined.at(sorted(joined.cells, key=lambda cell: (_is_head(cell), cell)))
+
+
+def _is_head(cell: Cell) -> bool:
+    return cell.head is not None

@@ -80,6 +80,11 @@ def test_every_check_agrees_with_the_cpu_even_as_torchs_default_device(run):
     assert found.notes == expected.notes
 
 
+def test_the_mlps_hidden_units_agree_with_the_cpu(run):
+    options = {"site": "mlp", "layers": [1], "heads": False, "ablate": "all"}
+    assert_same_scores(run(**options).table, run(device="cpu", **options).table, 0.01)
+
+
 def test_a_cache_serves_every_device(run, on_cpu, tmp_path, monkeypatch):
     expected, read = on_cpu(), watch_reading(monkeypatch)
     for first, second in (("cpu", "cuda"), ("cuda", "cpu")):

@@ -64,7 +64,7 @@ def test_files_that_cannot_be_loaded(saved, tmp_path):
         "no such file": lambda: None,
         "as a safetensors file": lambda: bad.write_bytes(good.read_bytes()[:-9]),
         "does not hold probes": lambda: save_file(tensors, bad),
-        "format version 3": lambda: save_file(tensors, bad, metadata | {"format_version": "3"}),
+        "format version 4": lambda: save_file(tensors, bad, metadata | {"format_version": "4"}),
         "damaged": lambda: save_file(dict(list(tensors.items())[1:]), bad, metadata),
     }
     for message, write in cases.items():
