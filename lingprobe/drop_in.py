@@ -10,12 +10,13 @@ import numpy
 import torch
 from torch import Tensor
 
-from lingprobe.decoding.decoder import Decoder, Step
+from lingprobe.decoding import Step
+from lingprobe.decoding.decoder import FusedDecoder
 from lingprobe.decoding.kv_cache import KVCache
 from lingprobe.models.working_copy import model_state
 from lingprobe.steering.attributes import Attributes, EncodedEntry
 from lingprobe.steering.methods import Plain
-from lingprobe.steering.methods.pplm import PublishedRule
+from lingprobe.steering.methods.pplm import PPLMMethod
 from lingprobe.steering.settings import Settings
 from lingprobe.utils.devices import operations_for
 from lingprobe.utils.errors import InputError
@@ -23,13 +24,16 @@ from lingprobe_kernels import HOST, full_precision
 
 _BAGS, _HEAD = 1, 2  # the bits of loss_type
 # Preparing a model takes as long as many calls. Each is kept while the model lives and is unchanged.
-_decoders: WeakKeyDictionary[Any, tuple[object, Decoder]] = WeakKeyDictionary()
+_decoders: WeakKeyDictionary[Any, tuple[object, FusedDecoder]] = WeakKeyDictionary()
 
 
 def fit_probe(
     Xtr: Any, ytr: Any, Xte: Any, yte: Any, n_cls: int, dev: str | torch.device, epochs: int = 300, lr: float = 2e-2
 ) -> Any:
-    """Test accuracy if `n_cls` is above 1, else test R². `epochs` caps the iterations; `lr` has no effect."""
+    """Fit on `Xtr`, [rows, features], and `ytr`, [rows]. Returns the test accuracy if `n_cls` is above 1, else R².
+
+    `epochs` caps the iterations, and `lr` has no effect.
+    """
     # Only here, so that `perturb_past` does not wait for scikit-learn.
     from lingprobe.linear.arrays import to_tensor
     from lingprobe.linear.estimators import RidgeProbe, SoftmaxProbe
@@ -86,9 +90,9 @@ def perturb_past(
         cache = _own_copy(decoder, past, len(tokens), 1)
         in_its_dtype = partial(_classify, classifier, model.dtype) if loss_type & _HEAD else None
         bags = _bags(one_hot_bows_vectors, decoder) if loss_type & _BAGS else []
-        perturbation = PublishedRule(decoder, cache, Attributes(bags, False, in_its_dtype, class_label or 0), settings)
+        method = PPLMMethod(decoder, cache, [], Attributes(bags, False, in_its_dtype, class_label or 0), settings)
         if grad_norms is not None:
-            perturbation.norms.copy_(torch.stack([norm.reshape(-1) for norm in grad_norms]))
+            method.norms.copy_(torch.stack([norm.reshape(-1) for norm in grad_norms]))
         zeros = cache.entries.new_zeros
         logits = zeros(len(tokens), decoder.vocabulary) if unpert_logits is None else unpert_logits[:, -1].float()
         plain = Plain(
@@ -97,21 +101,21 @@ def perturb_past(
             zeros(len(tokens), decoder.width) if accumulated_hidden is None else accumulated_hidden.float(),
             _own_copy(decoder, unpert_past, len(tokens), horizon_length) if loss_type & _HEAD else cache,
         )
-        perturbation.prepare(plain)
+        method.prepare(plain)
         losses, new_hidden = [], None
         for _ in range(num_iterations):
-            steered = decoder.step(tokens, cache, perturbation.window)
-            losses.append(perturbation.iterate(steered, plain).squeeze(0).cpu().numpy())
+            steered = decoder.step(tokens, cache, method.window)
+            losses.append(method.iterate(steered, plain).squeeze(0).cpu().numpy())
             new_hidden = plain.hidden_sum + steered.hidden
-        return _like(past, cache), new_hidden, list(perturbation.norms.squeeze(1)), losses
+        return _like(past, cache), new_hidden, list(method.norms.squeeze(1)), losses
 
 
-def _decoder(model: Any) -> Decoder:
+def _decoder(model: Any) -> FusedDecoder:
     # On a GPU the decoder shares every weight with the model, and so follows their values by itself.
     state = model_state(model, with_values=model.device == HOST)
     if model not in _decoders or _decoders[model][0] != state:
         _decoders.pop(model, None)  # before another takes as much memory
-        _decoders[model] = state, Decoder(model, model.device, None, operations_for("auto", model.device))
+        _decoders[model] = state, FusedDecoder(model, model.device, None, operations_for("auto", model.device))
     return _decoders[model][1]
 
 
@@ -120,7 +124,7 @@ def _classify(classifier: Any, model_dtype: torch.dtype, hidden: Tensor) -> Tens
     return classifier(hidden.to(dtype)).float()
 
 
-def _bags(one_hots: Sequence[Tensor] | None, decoder: Decoder) -> list[list[EncodedEntry]]:
+def _bags(one_hots: Sequence[Tensor] | None, decoder: FusedDecoder) -> list[list[EncodedEntry]]:
     if not one_hots or any(bag.shape[1:] != (decoder.vocabulary,) or not len(bag) for bag in one_hots):
         raise InputError(
             f"one_hot_bows_vectors must hold a [words, {decoder.vocabulary}] matrix for each bag, none empty"
@@ -128,9 +132,11 @@ def _bags(one_hots: Sequence[Tensor] | None, decoder: Decoder) -> list[list[Enco
     return [[EncodedEntry((token,), [1.0]) for token in bag.amax(0).nonzero()[:, 0].tolist()] for bag in one_hots]
 
 
-def _own_copy(decoder: Decoder, past: Any, rows: int, spare: int) -> KVCache:
+def _own_copy(decoder: FusedDecoder, past: Any, rows: int, spare: int) -> KVCache:
     if not hasattr(past, "layers"):
         raise InputError(f"expected a transformers cache, not {type(past).__name__}")
+    if past.layers and len(past.layers) != decoder.layers:
+        raise InputError(f"the cache has {len(past.layers)} layers, but the model has {decoder.layers}")
     length = int(past.get_seq_length())
     if not length or length + spare > decoder.context:
         raise InputError(f"the cache must hold 1 to {decoder.context - spare} entries, not {length}")

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from lingprobe import __version__, defaults
 from lingprobe.cli import add_machine_options, penalty
 from lingprobe.steering.bags import TOPICS, merged, read_bags
+from lingprobe.steering.methods import METHODS
 from lingprobe.steering.samples import FORMAT_VERSION, Sample, load_samples, opening, save_samples
 from lingprobe.steering.settings import WINDOWS, WITH_STRENGTH, Settings
 from lingprobe.utils.errors import InputError
@@ -219,6 +220,7 @@ def add_generation_options(parser: argparse.ArgumentParser) -> None:
                 metavar="N",
                 help=facts["meaning"] + stated,
             )
+    add("--method", choices=METHODS, help="what is done at each token (default: strength; with stepsize, pplm)")
     add("--window", choices=WINDOWS, default=Settings.window, help="which entries it covers (default: %(default)s)")
     add("--decay", action="store_true", help="weigh the window's entries from 1/w up to 1")
     add(
@@ -239,7 +241,7 @@ def add_generation_options(parser: argparse.ArgumentParser) -> None:
 
 
 class Generation:
-    """Making one refuses whatever can be refused without the model."""
+    """The options of `steer` or `evaluate`, as calls of a `Steerer`. What needs no model is checked at once."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options

@@ -1,4 +1,4 @@
-"""A causal model that decodes over our cache. Its own modules run; only attention and linear maps are ours."""
+"""A transformers model made ready to decode: `FusedDecoder` runs it, and `CausalModel` adds its tokenizer."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lingprobe.decoding import Decoder, Step
 from lingprobe.decoding.forward_pass import ForwardPass, Output, require_own_output
-from lingprobe.decoding.fused import FrozenLinear, SlopedGelu, apply_linear, fused_body
+from lingprobe.decoding.fused import FrozenLinear, FusedGelu, apply_linear, fused_body
 from lingprobe.decoding.kv_cache import (
     Attention,
     KVCache,
@@ -66,7 +67,7 @@ def open_causal_model(
         if world is not None and world.size > 1:
             world.require_same(model=model_digest(network), dtype=precision)
         with placing_weights(place):
-            decoder = Decoder(network, place, precision, operations)
+            decoder = FusedDecoder(network, place, precision, operations)
     ends = network.generation_config.eos_token_id
     end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
     start, _ = special_tokens(tokenizer, True, getattr(network.config.get_text_config(), "bos_token_id", None))
@@ -77,7 +78,7 @@ def open_causal_model(
 class CausalModel:
     """A causal model with its tokenizer, ready to decode."""
 
-    decoder: Decoder
+    decoder: FusedDecoder
     tokenizer: Any
     start: list[int]  # the token that opens a text
     end_tokens: set[int]
@@ -125,19 +126,18 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
-class Step(NamedTuple):
-    logits: Tensor  # [rows, vocabulary], fp32
-    hidden: Tensor  # [rows, width], fp32, after the final norm
+class FusedDecoder(Decoder):
+    """The `Decoder` of the checked families. A copy's own modules run, with our attention and linear maps.
 
-    def rows(self, which: slice) -> Step:
-        return Step(self.logits[which], self.hidden[which])
+    On the Triton back end a token takes fused blocks. It also reads whole texts, for attributes and for evaluation.
+    """
 
-
-class Decoder:
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype | None, operations: Operations) -> None:
         require_steerable(model.config)
         if model.get_output_embeddings() is None:
             raise InputError(f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM")
+        if not hasattr(model.get_input_embeddings(), "weight"):
+            raise InputError("unsupported architecture: the model has no single table of token embeddings")
         places = sorted({"offloaded" if weight.is_meta else str(weight.device) for weight in model.parameters()})
         if "offloaded" in places or (is_spread(model) and len(places) > 1):
             raise InputError(f"steering needs the whole model on one device, but its weights are: {', '.join(places)}")
@@ -146,41 +146,42 @@ class Decoder:
         self.name: str = model.name_or_path or type(model).__name__
         self._tied = getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
         self.context: int = model.config.max_position_embeddings
-        self._take(model, dtype)
+        self._copy_and_check(model, dtype)
         can_fuse = operations.name == "triton" and self.dtype != torch.float64 and not self.is_customised
         self._fused = fused_body(self._forward, operations) if can_fuse else None
         config, self.embeddings = self._model.config, self._model.get_input_embeddings()
-        self.blocks = next(part for part in self._forward.body.children() if isinstance(part, torch.nn.ModuleList))
+        self.blocks = self._forward.blocks
         self.vocabulary, self.width = self.embeddings.weight.shape
         self.layers: int = config.num_hidden_layers
         self.heads: int = config.num_attention_heads
         self.kv_heads: int = getattr(config, "num_key_value_heads", None) or self.heads
         self._head_width = getattr(config, "head_dim", None) or self.width // self.heads
 
-    def _take(self, model: Any, dtype: torch.dtype | None) -> None:
+    def _copy_and_check(self, model: Any, dtype: torch.dtype | None) -> None:
         """Make our copy of the model, with faster modules, and hold it to the model's own output."""
         own = ForwardPass(plain_copy(model, self.device, dtype), self.is_customised)
-        on_numba, self._tried = self.operations.name == "numba", min(_MIN_TRIAL_LENGTH, self.context)
-        # numba's bf16 products round their inputs, which would drown a trial. Others make it quicker.
+        on_numba = self.operations.name == "numba"
+        self._checked_length = min(_MIN_TRIAL_LENGTH, self.context)
+        # The trial comes after the speed-up, which makes it quicker, unless numba's bf16 rounding would fail it.
         rounds = on_numba and self.dtype == torch.bfloat16
         if rounds:
-            require_own_output(own, self._tried)
+            require_own_output(own, self._checked_length)
         # A user's code may only show itself on longer texts, so it is kept for further trials.
-        self._on_trial = own if self.is_customised else None
+        self._unoptimised = own if self.is_customised else None
         self._model = plain_copy(own.model, self.device, None) if self.is_customised else own.model
-        gelu = partial(SlopedGelu, self.operations) if on_numba else FastGelu
+        gelu = partial(FusedGelu, self.operations) if on_numba else FastGelu
         speed_up(self._model, partial(FrozenLinear, self.operations), gelu)
         if not rounds:
-            require_own_output(own, self._tried)
+            require_own_output(own, self._checked_length)
         elif not self.is_customised:
             self._model.float()  # only the products gain from bf16
         self._forward = ForwardPass(self._model, self.is_customised)
 
     def require_own_output(self, length: int) -> None:
-        """For texts of up to this length. The trial is longer still, so that a window hides much of it."""
-        if self._on_trial is not None and self._tried < min(length * 3 // 2, self.context):
-            require_own_output(self._on_trial, tried := min(2 * length, self.context))
-            self._tried = tried
+        """Refuse a model that we would run wrongly on this many tokens. The trial is longer, so that a window shows."""
+        if self._unoptimised is not None and self._checked_length < min(length * 3 // 2, self.context):
+            require_own_output(self._unoptimised, tried := min(2 * length, self.context))
+            self._checked_length = tried
 
     def cache_bytes(self, entries: int) -> int:
         return 4 * self.layers * 2 * self.kv_heads * entries * self._head_width
@@ -191,12 +192,11 @@ class Decoder:
 
     @torch.no_grad()
     def prefill(self, cache: KVCache, contexts: list[list[int]]) -> Tensor:
-        """Fill each row from all its tokens but the last, running equal ones once. Returns their summed states."""
         sums = torch.zeros(len(contexts), self.width, dtype=torch.float32, device=self.device)
         # A hook that edits the last position must meet the prompt's own last token there, as it does in transformers.
         end = None if self.is_customised else -1
         texts = [tuple(context[:end]) for context in contexts]
-        distinct = sorted(set(texts) - {()})
+        distinct = sorted(set(texts) - {()})  # equal prompts run once
         for batch in self._batches(distinct):
             places = {distinct[index]: place for place, index in enumerate(batch)}
             pairs = [(row, places[text]) for row, text in enumerate(texts) if text in places]
@@ -207,7 +207,7 @@ class Decoder:
 
     @torch.no_grad()
     def read_one(self, tokens: list[int]) -> tuple[KVCache, Tensor]:
-        """A text's cache, and its final hidden states."""
+        """A text's cache, and its final hidden states, [tokens, width]."""
         cache, only = self.new_cache([len(tokens)], len(tokens)), torch.zeros(1, dtype=torch.long, device=self.device)
         return cache, self._read([tokens], Prompts(cache, only, only))[0]
 
@@ -252,17 +252,17 @@ class Decoder:
         return results
 
     def step(self, tokens: Tensor, cache: KVCache, window: WindowGradient | None = None) -> Step:
-        """Run each row's next token. With a `window`, a backward pass from the result fills it."""
         with torch.set_grad_enabled(window is not None):
             attention = OneToken(self.operations, cache, window)
             output = self._one_token(tokens[:, None], attention, with_logits=True)
             step = Step(self._forward.logits(output).squeeze(1), output.hidden.squeeze(1).float())
+        if (scored := step.logits.shape[1]) != self.vocabulary:
+            raise InputError(f"the language-model head must score the {self.vocabulary} embedded tokens, not {scored}")
         if window is not None and not step.logits.requires_grad:
             raise InputError("steering needs gradients, but a hook or a wrapped forward of the model cuts them off")
         return step
 
     def look_ahead(self, probabilities: Tensor, cache: KVCache, steps: int) -> Tensor:
-        """The summed hidden states of `steps` further tokens, each the expected embedding. Differentiable."""
         expected = apply_linear(probabilities.to(self.embeddings.weight.dtype), *self._embedding_products)
         inputs = (expected * getattr(self.embeddings, "embed_scale", 1))[:, None].expand(-1, steps, -1)
         if steps == 1:

@@ -49,8 +49,15 @@ class ForwardPass:
         AttentionInterface.register(_IMPLEMENTATION, _attend)
         self.model, self.is_customised = model, is_customised
         self.body: Any = next(m for m in model.modules() if isinstance(m, PreTrainedModel) and m.base_model is m)
+        if not (lists := [part for part in self.body.children() if isinstance(part, torch.nn.ModuleList)]):
+            raise InputError("unsupported architecture: the model's blocks are not in an nn.ModuleList")
+        self.blocks = lists[0]
+        # A module's own `layer_idx` goes stale when blocks are deleted or reordered.
+        for layer, block in enumerate(self.blocks):
+            for module in block.modules():
+                vars(module)["_cache_layer"] = layer
         self._own_implementation, model.config._attn_implementation = model.config._attn_implementation, _IMPLEMENTATION
-        self._watching = threading.RLock()  # a hook on the body would see other threads' passes too
+        self._hook_lock = threading.RLock()  # a hook on the body would see other threads' passes too
         # A family that has no such setting ignores it in a config.
         has_cap = hasattr(type(model.config), "final_logit_softcapping")
         self._softcap = model.config.final_logit_softcapping if has_cap else None
@@ -62,7 +69,7 @@ class ForwardPass:
         previous = _attention.set((lambda *parts: attention(*parts).clone()) if self.is_customised else attention)
         try:
             if self.is_customised:
-                return self._whole(inputs, options, with_logits)
+                return self._call_whole_model(inputs, options, with_logits)
             return Output(self.body(inputs_embeds=self.embedded(inputs), **options).last_hidden_state, None)
         finally:
             _attention.reset(previous)
@@ -89,7 +96,7 @@ class ForwardPass:
         finally:
             config._attn_implementation = _IMPLEMENTATION
 
-    def _whole(self, inputs: Tensor, options: dict[str, Any], with_logits: bool) -> Output:
+    def _call_whole_model(self, inputs: Tensor, options: dict[str, Any], with_logits: bool) -> Output:
         states: list[Tensor] = []
 
         def keep(module: Any, arguments: Any, output: Any) -> None:
@@ -100,7 +107,7 @@ class ForwardPass:
         given = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs}
         given["attention_mask"] = inputs.new_ones(inputs.shape[:2], dtype=torch.long)
         logits = None
-        with self._watching, self.body.register_forward_hook(keep), suppress(_HaveStates):
+        with self._hook_lock, self.body.register_forward_hook(keep), suppress(_HaveStates):
             logits = self.model(**given, **options).logits
         return Output(states[-1], logits)
 
@@ -116,7 +123,7 @@ def _attend(
         getattr(module.config, "sliding_window", 0) or options["sliding_window"]
     )
     scoring = Scoring(float(options["scaling"]), window or 0, float(options.get("softcap") or 0))
-    return _attention.get()(module.layer_idx, query, key, value, scoring).to(query.dtype), None
+    return _attention.get()(module._cache_layer, query, key, value, scoring).to(query.dtype), None
 
 
 def require_own_output(plain: ForwardPass, length: int) -> None:
@@ -175,6 +182,8 @@ def _decoded_log_probabilities(plain: ForwardPass, tokens: Tensor) -> Tensor:
     positions = torch.arange(tokens.shape[1], device=tokens.device)
 
     def store(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if layer >= (stated := plain.model.config.num_hidden_layers):
+            raise InputError(f"the model runs more blocks than the {stated} of its config; set num_hidden_layers")
         earlier[layer] = torch.stack([key, value])[:, :, :, :-1]
         return attend_to_texts(layer, query, key, value, scoring)
 

@@ -1,4 +1,4 @@
-"""What makes a decoding step quick: fused blocks, frozen linear maps, and the replay of a recorded step.
+"""The quicker parts that `FusedDecoder` runs in place of a model's own: fused blocks, linear maps and GELUs.
 
 On a GPU launches set the pace, and not the arithmetic. So each residual addition goes with the next norm, and rotary
 positions take one launch. Names say which module plays which part, and a trial says whether that was right.
@@ -8,23 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lingprobe.decoding.forward_pass import TOLERANCE, ForwardPass, distance, in_fp32, trial_tokens
 from lingprobe.decoding.kv_cache import Attention
-from lingprobe_kernels import HOST, CudaGraphs, Norm, Operations, OpGraph, Scoring, free_bytes
+from lingprobe_kernels import Norm, Operations, Scoring
 from lingprobe_kernels import operations as operations_named
 
-if TYPE_CHECKING:
-    from lingprobe.decoding.decoder import Decoder
-
 _TRIAL_ROWS = 3
-
-# In bytes. A step with more intermediates than this is bound by its arithmetic.
-_MAX_OP_GRAPH_BYTES = 2**29
 
 
 def fused_body(own: ForwardPass, operations: Operations) -> FusedBody | None:
@@ -41,7 +35,7 @@ def fused_body(own: ForwardPass, operations: Operations) -> FusedBody | None:
         embeddings, positions = model.get_input_embeddings()(tokens), tokens % model.config.max_position_embeddings
         expected = own(embeddings, positions, mix).hidden
         try:
-            fused = _of_parts(own.body, dict(scorings), operations_named("reference", model.device))
+            fused = _body_of_modules(own.body, dict(scorings), operations_named("reference", model.device))
             found = fused(embeddings, positions, mix)
         except (AttributeError, TypeError, ValueError, RuntimeError):  # a module is missing, or of another kind
             return None
@@ -102,7 +96,7 @@ class _Block(NamedTuple):
     parallel: bool = False  # the MLP reads the block's input, and not what attention made of it
 
 
-def _of_parts(body: Any, scorings: dict[int, Scoring], operations: Operations) -> FusedBody:
+def _body_of_modules(body: Any, scorings: dict[int, Scoring], operations: Operations) -> FusedBody:
     if hasattr(body, "wpe"):
         return FusedBody(operations, list(map(_gpt2_block, body.h)), scorings, _norm_of(body.ln_f), body.wpe, None)
     if hasattr(body, "final_layer_norm"):
@@ -209,8 +203,8 @@ class _Product(torch.autograd.Function):
         return ctx.transposed(gradients[0]), None, None
 
 
-class SlopedGelu(nn.Module):
-    """A GELU whose forward pass leaves the backward pass one multiplication."""
+class FusedGelu(nn.Module):
+    """A GELU that computes its derivative along with its value, so that the backward pass is one multiplication."""
 
     def __init__(self, operations: Operations) -> None:
         super().__init__()
@@ -223,52 +217,9 @@ class SlopedGelu(nn.Module):
 class _Gelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, operations: Operations) -> Tensor:
-        values, ctx.slopes = operations.gelu(x)
+        values, ctx.derivatives = operations.gelu(x)
         return values
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return gradients[0] * ctx.slopes, None
-
-
-def replayable(step: Callable[[], None], decoder: Decoder) -> Callable[[], None]:
-    """As a CUDA graph, or as a recorded graph of operations on a CPU: a step launches thousands of small kernels.
-
-    `step` must work on fixed buffers. Each call of the result runs it exactly once.
-    """
-    # A replay runs no Python, and a user's code may do something else at each token.
-    if decoder.operations.name == "reference" or decoder.is_customised:
-        return step
-    if decoder.device.type == "cuda":
-        return _CudaGraphReplay(step, decoder.device)
-    return _OpGraphReplay(step) if decoder.device == HOST and decoder.operations.name != "triton" else step
-
-
-class _OpGraphReplay:
-    def __init__(self, step: Callable[[], None]) -> None:
-        self._step, self._calls = step, 0
-        self._graph = OpGraph(min(_MAX_OP_GRAPH_BYTES, free_bytes(HOST) // 8))
-
-    def __call__(self) -> None:
-        self._calls += 1
-        if self._calls == 2:  # the first lays out weights and makes workspaces, which need no repeating
-            with self._graph.recording():
-                self._step()
-        elif self._calls > 2 and self._graph.usable:
-            self._graph.play()
-        else:
-            self._step()
-
-
-class _CudaGraphReplay:
-    def __init__(self, step: Callable[[], None], device: torch.device) -> None:
-        self._step, self._graphs, self._warm = step, CudaGraphs(device), False
-        self._replay: Callable[[], None] | None = None
-
-    def __call__(self) -> None:
-        if not self._warm:
-            self._graphs.warm_up(self._step)
-            self._warm = True
-            return
-        self._replay = self._replay or self._graphs.captured(self._step)
-        self._replay()
+        return gradients[0] * ctx.derivatives, None

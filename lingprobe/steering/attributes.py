@@ -12,12 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lingprobe.decoding.decoder import CausalModel, Decoder, shared_length
+from lingprobe.decoding.decoder import CausalModel, FusedDecoder, shared_length
 from lingprobe.models.identity import ProbedHeads
 from lingprobe.models.interventions import parse_heads
 from lingprobe.steering.bags import TOPICS, Bag, entry_pattern, follows_a_space, joins, merged, read_bags
 from lingprobe.utils.errors import InputError
-from lingprobe_kernels import HOST
+from lingprobe_kernels import HOST, Bags, widest_float
 
 _CALIBRATION_TEXT = (
     "The rain had stopped by noon, so we walked to the market and bought bread. Prices rose again last year, the "
@@ -35,12 +35,20 @@ _WORDS_FOR_A_TOPIC = 8
 _RELATED_PER_WORD, _MAX_RELATED = 3, 150
 _MAIN_AXES, _SAMPLED_ROWS = 16, 1024
 
+_LEFT_AFTER_A_USE = 0.1  # of an entry's weight
+_USES_KEPT = 0.98  # from one token to the next
+# A start that leads nowhere counts too, so that a phrase's first piece is not pushed for ever.
+_USE_IN_A_FALSE_START = 0.5
+_WEIGHTS_IN_FP32 = 1e-25, 1e25  # with room for what uses take off
+
 HeadList = Iterable[tuple[int, int] | str]
 
 
 @dataclass(frozen=True)
 class Attributes:
-    bags: list[list[EncodedEntry]]
+    """What a steering method steers by. It is false if there is nothing."""
+
+    bags: list[list[EncodedEntry]]  # those of related words, then those asked for, then one to avoid
     avoid_last: bool = False  # the last bag holds the words to avoid
     classifier: Callable[[Tensor], Tensor] | None = None  # mean hidden state -> class logits
     class_index: int = 0
@@ -57,11 +65,12 @@ class Attributes:
         return self.bags, self.avoid_last, self.class_index, [own.tolist() for own in tensors if own is not None]
 
     def class_loss(self, mean_states: Tensor) -> Tensor:
+        """[samples], from [samples, width]: minus the log-probability of the class."""
         assert self.classifier is not None
         return -self.classifier(mean_states).log_softmax(1)[:, self.class_index]
 
 
-def head_mask(heads: HeadList, decoder: Decoder) -> Tensor:
+def head_mask(heads: HeadList, decoder: FusedDecoder) -> Tensor:
     """[layers, kv heads]. Heads count from 1, as in a probe's results; each stands for its key/value group."""
     if isinstance(heads, ProbedHeads) and not heads.belong_to(decoder):
         other = heads.model or "one with no name"
@@ -207,7 +216,7 @@ class RelatedWords:
         self._found: dict[tuple[frozenset[str], frozenset[str]], Bag] = {}
 
     def related(self, bag: Bag, avoided: Bag) -> Bag:
-        """None for a few words, which may have been chosen for themselves and not as a topic."""
+        """Empty for a few words, which may have been chosen for themselves and not as a topic."""
         if (key := (frozenset(bag), frozenset(avoided))) not in self._found:
             self._found[key] = self._nearest(bag, avoided)
         return self._found[key]
@@ -223,3 +232,93 @@ class RelatedWords:
         pieces = map(self._bag_encoder.piece, nearest)
         words = [piece[1:] for piece in pieces if re.fullmatch(r" [^\W\d_]{3,}", piece) and not listed.search(piece)]
         return dict.fromkeys(words[:count], 1.0)
+
+
+class BagTracker:
+    """Which pieces of the bags' entries can come next in each sample, kept in fixed buffers on the device.
+
+    All entries' pieces lie in one row. A piece is live if it starts an entry or follows one just matched.
+    """
+
+    def __init__(
+        self, bags: Sequence[Sequence[EncodedEntry]], avoid_last: bool, samples: int, device: torch.device
+    ) -> None:
+        places = [
+            {token: place for place, token in enumerate(sorted({token for entry in bag for token in entry.tokens}))}
+            for bag in bags
+        ]
+        longest = max(map(len, places), default=1)
+        entries = [(number, entry) for number, bag in enumerate(bags) for entry in bag]
+        pieces = [
+            (token, number * longest + places[number][token], index, step == 0, step == len(entry.tokens) - 1)
+            for index, (number, entry) in enumerate(entries)
+            for step, token in enumerate(entry.tokens)
+        ]
+        columns = torch.tensor(pieces, dtype=torch.long, device=device).view(-1, 5).T
+        self._tokens, self._slots, self._entries = columns[:3]
+        self._first, self._last = columns[3:].bool()
+        self._weights = _on_device([weight for _, entry in entries for weight in entry.weights], device)
+        self._bag_numbers = self._slots // longest
+        self._sought = self._bag_numbers < len(bags) - avoid_last
+        self._look_back = max((len(entry.tokens) for _, entry in entries), default=1) - 1
+        self._live = self._first.repeat(samples, 1)
+        self._uses, self._false_starts = self._weights.new_zeros(2, samples, len(entries))
+        best_starts = [max(entry.weights[0] for entry in bag) for bag in bags]
+        self.log_best_starts = _on_device(best_starts, device).log().float()
+        padded = [[*own, *[-1] * (longest - len(own))] for own in places]
+        table = torch.tensor(padded, dtype=torch.long, device=device).view(len(bags), longest)
+        ones = self.log_best_starts.new_ones
+        self.bags = Bags(table, ones(samples, *table.shape), ones(samples, len(bags)), avoid_last)
+
+    def begin(self, contexts: Sequence[Sequence[int]]) -> None:
+        """A prompt can end inside an entry. The entries that it holds do not count as used."""
+        for back in range(self._look_back, 0, -1):
+            tokens = [context[-back] if back <= len(context) else -1 for context in contexts]
+            self.follow(torch.tensor(tokens, device=self._live.device))
+        self._uses.zero_()
+        self._false_starts.zero_()
+
+    def follow(self, tokens: Tensor) -> Tensor:
+        """Take each sample's next token. Returns [samples, bags]: whether it completed an entry that is sought."""
+        matched = self._live & (self._tokens == tokens[:, None])
+        completed = (matched & self._last & self._sought).to(self._weights.dtype)
+        self._uses.index_add_(1, self._entries, completed)
+        self._false_starts.index_add_(
+            1, self._entries, (self._live & ~self._first & ~matched & self._sought).to(self._weights.dtype)
+        )
+        self._live.copy_(matched.roll(1, 1) | self._first)
+        return self._per_bag(completed) > 0
+
+    def weigh(self) -> None:
+        """Set `bags` for the next token."""
+        self._set_weights(self._live * self._weights)
+
+    def weigh_for_variety(self, log_probabilities: Tensor) -> tuple[Tensor, Tensor]:
+        """The same, but entries already used count for less, and an entry under way goes before a new one.
+
+        Returns two shares, each [samples, bags]: of the bag's mass that lay in entries under way, and of its best
+        start's weight that some entry still has.
+        """
+        self._uses *= _USES_KEPT
+        self._false_starts *= _USES_KEPT
+        uses = self._uses[:, self._entries] + _USE_IN_A_FALSE_START * self._false_starts[:, self._entries] * self._first
+        weights = self._live * self._weights * _LEFT_AFTER_A_USE ** uses.clamp_max(8)
+        masses = weights * log_probabilities[:, self._tokens].to(self._weights.dtype).exp()
+        under_way = (self._per_bag(masses * (self._sought & ~self._first)) / self._per_bag(masses)).nan_to_num(0.0)
+        self._set_weights(torch.where(self._first, weights * (1 - under_way[:, self._bag_numbers]) ** 2, weights))
+        numbers = self._bag_numbers.expand_as(weights)
+        best = torch.zeros_like(under_way).scatter_reduce_(1, numbers, weights * self._first, "amax")
+        return under_way.float(), (best.log() - self.log_best_starts).exp().float()
+
+    def _per_bag(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self.bags.emphasis.shape).index_add_(1, self._bag_numbers, values)
+
+    def _set_weights(self, weights: Tensor) -> None:
+        log_weights = self.bags.log_weights.flatten(1)
+        log_weights.copy_(weights.new_zeros(log_weights.shape).index_add_(1, self._slots, weights).log_())
+
+
+def _on_device(weights: list[float], device: torch.device) -> Tensor:
+    """A long phrase's weight is too small for fp32, in which its bag would have no mass at all."""
+    exact = torch.tensor(weights, dtype=torch.float64, device=HOST)
+    return (exact if widest_float(device) == exact.dtype else exact.clamp(*_WEIGHTS_IN_FP32).float()).to(device)

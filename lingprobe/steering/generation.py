@@ -6,31 +6,30 @@ A token's step reads and writes fixed buffers only, and never waits for the devi
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import takewhile
+from pkgutil import resolve_name
 from typing import NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
 
-from lingprobe.decoding.decoder import Decoder, Step
-from lingprobe.decoding.fused import replayable
+from lingprobe.decoding import Decoder, Step
 from lingprobe.decoding.kv_cache import WindowGradient
+from lingprobe.decoding.replay import replayable
 from lingprobe.decoding.sampling import next_tokens
 from lingprobe.steering.attributes import Attributes
-from lingprobe.steering.methods import Perturbation, Plain
-from lingprobe.steering.methods.pplm import PublishedRule
-from lingprobe.steering.methods.strength import StrengthRule
+from lingprobe.steering.methods import METHODS, Plain, SteeringMethod
 from lingprobe.steering.settings import Settings
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST, free_bytes, in_parts_that_fit, widest_float
 
 # Past these sizes a batch is bound by arithmetic, and a larger one only wastes more on samples that end early.
 _MAX_BATCH_ON_A_CPU, _MAX_BATCH_ON_A_GPU = 64, 512
-_TOKENS_BETWEEN_LOOKS = 4  # on a GPU, which the host has to wait for in order to see the tokens
+_TOKENS_BETWEEN_SYNCS = 4  # on a GPU, which the host has to wait for in order to see the tokens
 # What Python's objects take for a finished sample, for each of its tokens, and for each of a token's losses.
 _SAMPLE_BYTES, _TOKEN_BYTES, _LOSS_BYTES = 1000, 100, 32
 
-# Plain rows that ride along go through the backward pass too, which is free only while memory sets the pace.
+# In a joint pass the plain rows go through the backward pass too, which is free only while it is bound by memory.
 _MAX_JOINT_ROWS_ON_A_CPU, _MAX_JOINT_ROWS_ON_A_GPU = 10, 64
 
 
@@ -41,8 +40,8 @@ class Request(NamedTuple):
 
 class Continuation(NamedTuple):
     token_ids: list[int]
-    loss: list[list[float]]
-    push: list[float]
+    loss: list[list[float]]  # [steered token][iteration]
+    push: list[float]  # as in `Sample`
 
 
 def run_requests(
@@ -94,7 +93,7 @@ def _run_batch(
     texts: list[list[int]] = [[] for _ in requests]
     done = 0
     while done < settings.length:
-        stop = min(done + (1 if decoder.device == HOST else _TOKENS_BETWEEN_LOOKS), settings.length)
+        stop = min(done + (1 if decoder.device == HOST else _TOKENS_BETWEEN_SYNCS), settings.length)
         for time in range(done, stop):
             steps[time < settings.grad_length and bool(settings.stepsize or settings.strength)]()
         if not batch.finite.all():
@@ -119,6 +118,11 @@ def _rows(losses: torch.Tensor) -> list[list[float]]:
 
 
 class Batch:
+    """Samples that advance together.
+
+    `tokens` and `pushes` are [length, samples], `losses` [length, iterations, samples].
+    """
+
     def __init__(
         self, decoder: Decoder, requests: Sequence[Request], attributes: Attributes, settings: Settings
     ) -> None:
@@ -130,17 +134,15 @@ class Batch:
         self._cache = decoder.new_cache([len(tokens) - 1 for tokens in contexts], capacity)
         self._hidden_sum = decoder.prefill(self._cache, contexts)[:count]
         self._steered, self._plain = slice(count), slice(count, None)
-        self._perturbation: Perturbation | None = None
+        self._method: SteeringMethod | None = None
         if attributes:
-            parts = decoder, self._cache.rows(self._steered), attributes, settings
-            calibration = attributes.calibration
-            self._perturbation = PublishedRule(*parts) if calibration is None else StrengthRule(*parts, calibration)
-            self._perturbation.tracker.begin([request.context for request in requests])
+            make: type[SteeringMethod] = resolve_name(METHODS[settings.chosen_method])
+            self._method = make(decoder, self._cache.rows(self._steered), contexts[:count], attributes, settings)
         self._last = torch.tensor([request.context[-1] for request in requests], device=device)
         self._seen = torch.zeros(count, decoder.vocabulary, dtype=torch.bool, device=device)
         pairs = [(row, token) for row, request in enumerate(requests) for token in set(request.context)]
         self._seen[tuple(self._last.new_tensor(pairs).T)] = True
-        draws = numpy.stack([_stream(request, settings) for request in requests], 1)
+        draws = numpy.stack([_random_draws(request, settings) for request in requests], 1)
         self._draws = torch.from_numpy(draws).to(widest_float(device)).to(device)
         self._time = torch.zeros(1, dtype=torch.long, device=device)
         self.tokens = torch.zeros(settings.length, count, dtype=torch.long, device=device)
@@ -150,29 +152,30 @@ class Batch:
 
     def advance(self, perturb: bool) -> None:
         """One more token for every sample. Without `perturb` the cache keeps its edits but gets no new ones."""
-        perturbation, iterations = self._perturbation, self.losses.shape[1]
-        if perturbation is None:
+        method, iterations = self._method, self.losses.shape[1]
+        if method is None:
             self._emit(self._decoder.step(self._last, self._cache).logits, None)
             return
-        window, cache = perturbation.window if perturb and iterations else None, self._cache.rows(self._steered)
+        window, cache = method.window if perturb and iterations else None, self._cache.rows(self._steered)
         steered, step = self._first_passes(window)
         plain = Plain(
             step, step.logits.log_softmax(1), self._hidden_sum, self._cache.rows(self._plain).including_newest()
         )
-        perturbation.prepare(plain)
+        method.prepare(plain)
         losses = []
+        # With no step to take, the loss is measured once and stands for every iteration.
         for remaining in reversed(range(iterations if window else min(iterations, 1))):
-            losses.append(perturbation.iterate(steered, plain))
+            losses.append(method.iterate(steered, plain))
             if window:
                 steered = self._decoder.step(self._last, cache, window if remaining else None)
         if losses:
             self.losses.index_copy_(0, self._time, torch.stack(losses).expand(1, iterations, -1))
         self._hidden_sum += step.hidden
         self.finite &= step.logits.sum(1).isfinite()
-        logits, other = perturbation.fuse(steered, plain)
+        logits, other = method.next_logits(steered, plain)
         self._emit(logits, other)
         self._record_push(logits if other is None else other.lerp(logits, self._settings.gm_scale), plain)
-        perturbation.follow(self._last)
+        method.follow(self._last)
 
     def _first_passes(self, window: WindowGradient | None) -> tuple[Step, Step]:
         """The steered and the plain step. Few rows go together, so that the weights are read once for both."""
@@ -184,6 +187,7 @@ class Batch:
             return both.rows(self._steered), Step(both.logits.detach(), both.hidden.detach()).rows(self._plain)
 
     def _emit(self, logits: Tensor, plain: Tensor | None) -> None:
+        """Choose each sample's token, record it, and advance the cache."""
         draws = self._draws.index_select(0, self._time)[0]
         self._last.copy_(next_tokens(logits, plain, self._seen, draws, self._settings))
         self.finite &= logits.sum(1).isfinite()
@@ -193,7 +197,7 @@ class Batch:
         self._time += 1
 
     def _record_push(self, fused: Tensor, plain: Plain) -> None:
-        """Of the tokens just emitted."""
+        """How far steering raised the log-probability of the tokens just emitted."""
         tokens = self._last[:, None]
         push = fused.log_softmax(1).gather(1, tokens) - plain.log_probabilities.gather(1, tokens)
         self.pushes.index_copy_(0, self._time - 1, push.T.to(self.pushes.dtype))
@@ -209,7 +213,7 @@ def require_room_for_samples(prompts: int, settings: Settings, steered: bool) ->
         )
 
 
-def _stream(request: Request, settings: Settings) -> numpy.ndarray:
+def _random_draws(request: Request, settings: Settings) -> numpy.ndarray:
     """A sample's own random numbers: they depend on the seed, its context and its number, and on nothing else."""
     key = [settings.seed, request.number, len(request.context), *request.context]
     return numpy.random.default_rng(key).random(settings.length)

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
+from lingprobe.steering.methods import METHODS
 from lingprobe.utils.errors import InputError, require_choice
 
 WINDOWS = ("oldest", "recent")
@@ -49,6 +50,7 @@ class Settings:
     repetition_penalty: float = _number(1.0, "above 1, discourages tokens that are already in the text", above=True)
     seed: int = _number(0, "for sampling")
     batch_size: int = _number(0, "samples at once; 0 for as many as fit")
+    method: str | None = None  # one of `METHODS`; with None, `stepsize` or `strength` decides
     window: str = "oldest"
     decay: bool = False
     sample: bool = True
@@ -70,13 +72,23 @@ class Settings:
         usual: dict[str, Any] = {"strength": 1.0} | WITH_STRENGTH | ({} if with_bags else {"kl_scale": 0.0})
         return cls(**usual | given)
 
+    @property
+    def chosen_method(self) -> str:
+        return self.method or ("pplm" if self.strength is None else "strength")
+
     def __post_init__(self) -> None:
+        if self.method is not None:
+            require_choice("method", self.method, tuple(METHODS))
         require_choice("window", self.window, WINDOWS)
         for option in fields(self):
             if (facts := option.metadata) and (value := getattr(self, option.name)) is not None:
                 _require_within(option.name, value, facts["whole"], *facts["range"])
         if self.strength is not None and self.stepsize is not None:
             raise InputError("give strength or stepsize, not both")
+        if self.method == "pplm" and self.stepsize is None:
+            raise InputError("method pplm needs stepsize, such as 0.03")
+        if self.method == "strength" and self.stepsize is not None:
+            raise InputError("method strength sizes its own steps: give strength, not stepsize")
         if self.strength is None and self.gm_scale > 1:
             raise InputError(f"with stepsize, gm_scale must be at most 1, not {self.gm_scale}")
         if self.strength is not None and self.horizon_length > 1:

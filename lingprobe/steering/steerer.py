@@ -56,8 +56,8 @@ class Steerer:
         device = self._world.own_device(device) if tokenizer is None and not isinstance(model, tuple) else device
         source = model if tokenizer is None else (model, tokenizer)
         self._open = partial(open_causal_model, source, device, dtype, backend, self._world)
-        self._watched = source[0] if isinstance(source, tuple | list) and source else None
-        self._prepare_model()
+        self._callers_model = source[0] if isinstance(source, tuple | list) and source else None
+        self._open_model()
         self.tokenizer = self._model.tokenizer
 
     @property
@@ -85,10 +85,12 @@ class Steerer:
         on_progress: Callable[[int], None] | None = None,
         **options: Any,
     ) -> list[Sample]:
-        """`num_samples` continuations of each prompt, prompt by prompt. With no bag and no head they are plain.
+        """Returns `num_samples` continuations of each prompt, prompt by prompt. With no attribute they are plain.
 
+        `bag_of_words` is topics or files joined by ";", or a list of bags, each a list of words or word -> weight.
+        `discrim` is an `AttributeHead`, its file or a built-in name, and `class_label` the class to steer toward.
         `options` are `avoid`, `steer_heads`, `discrim_weights`, `discrim_meta`, and the fields of
-        `lingprobe.steering.settings.Settings`, such as `length` and `strength`.
+        `lingprobe.steering.settings.Settings`, such as `length`, `strength` and `method`.
         `on_text` gets the first sample's text piece by piece, and `on_progress` the count of tokens just done.
         """
         streamed = ""
@@ -106,10 +108,10 @@ class Steerer:
                 # A token can end in the middle of a character.
                 stream(self._model.continuation(job.requests[0].context, texts[0]).rstrip("\ufffd"))
 
-        self._follow_model()
+        self._reopen_if_changed()
         with torch.inference_mode(False), torch.no_grad(), full_precision(self._decoder.device):
             job = self._prepare(prompt, bag_of_words, discrim, class_label, **options)
-            samples = self._winners(job, self._run(job, watch))
+            samples = self._best_candidates(job, self._run(job, watch))
         if on_progress and (elsewhere := len(job.requests) - len(self._world.share(job.requests))):
             on_progress(elsewhere * job.settings.length)
         stream(samples[0].text)
@@ -117,29 +119,29 @@ class Steerer:
 
     def check(self, *arguments: Any, **options: Any) -> None:
         """Raise what `generate` would for these prompts, attributes and options, but generate nothing."""
-        self._follow_model()
+        self._reopen_if_changed()
         with torch.inference_mode(False), full_precision(self._decoder.device):
             self._prepare(*arguments, **options)
 
-    def _prepare_model(self) -> None:
+    def _open_model(self) -> None:
         self._model = self._open()
         self._decoder = self._model.decoder
-        self._state = None if self._watched is None else model_state(self._watched)
+        self._state = None if self._callers_model is None else model_state(self._callers_model)
 
-    def _follow_model(self) -> None:
+    def _reopen_if_changed(self) -> None:
         """The caller may have trained, edited or hooked their model since the last call."""
-        if self._watched is None:
+        if self._callers_model is None:
             return
-        if any(self._world.gather(model_state(self._watched) != self._state)):
+        if any(self._world.gather(model_state(self._callers_model) != self._state)):
             self._state = None
             for name in "_model", "_decoder":  # before their successors take as much memory
                 vars(self).pop(name, None)
-            self._forget_measures()
-            self._prepare_model()
+            self._drop_measurements()
+            self._open_model()
         elif self._decoder.is_customised:  # a hook's own state is out of sight
-            self._forget_measures()
+            self._drop_measurements()
 
-    def _forget_measures(self) -> None:
+    def _drop_measurements(self) -> None:
         for name in "_bag_encoder", "_calibration", "_related_words":
             vars(self).pop(name, None)
 
@@ -156,6 +158,7 @@ class Steerer:
         discrim_meta: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> _Job:
+        """Check the arguments, and turn them into the model's tokens and the attributes to steer by."""
         bags, avoided = read_bags(bag_of_words), merged(read_bags(avoid))
         settings = Settings.of(options, with_bags=bool(bags or avoided))
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
@@ -241,7 +244,7 @@ class Steerer:
         samples = dict(ChainMap(*self._world.gather(samples)))
         return [samples[index] for index in sorted(samples)]
 
-    def _winners(self, job: _Job, candidates: list[Sample]) -> list[Sample]:
+    def _best_candidates(self, job: _Job, candidates: list[Sample]) -> list[Sample]:
         if (count := job.settings.best_of) == 1:
             return candidates
         scores = bag_scores([sample.text for sample in candidates], job.bags, job.avoided)

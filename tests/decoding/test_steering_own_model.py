@@ -9,13 +9,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import CAUSAL, tiny_model, tiny_tokenizer
-from tiny_steering import GREEDY, PROMPT, WORDS, bag_ids, token_ids, trained_looking
+from tiny_steering import GREEDY, HEAD, PROMPT, WORDS, bag_ids, token_ids, trained_looking
 from torch.testing import assert_close
 from transformers import AttentionInterface, DynamicCache, LlamaForCausalLM, LlamaModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
-from bench.peers.published_pplm import published_sample
+from bench.peers.published_pplm import Head, published_sample
 from lingprobe import InputError, Steerer, perturb_past
 from lingprobe.decoding.forward_pass import ForwardPass
 from lingprobe.decoding.fused import fused_body
@@ -223,6 +223,8 @@ def hooked(hook):
         (hooked(lambda output: torch.cat([output[:1] + VECTOR, output[1:]])), "or samples"),
         (hooked(lambda output: output + output[:, 3:4, :].view(-1, 1, 24)), "fails on 8 trial tokens"),
         (lambda model: wrap(model.model.norm, torch.Tensor.detach), "cuts them off"),
+        (lambda model: model.set_input_embeddings(torch.nn.Sequential(model.model.embed_tokens)), "no single table"),
+        (lambda model: setattr(model.model, "layers", torch.nn.Sequential(*model.model.layers)), "nn.ModuleList"),
         (
             lambda model: model.model.layers[1].register_forward_pre_hook(
                 lambda _, args, kwargs: (args, kwargs | {"attention_mask": local_mask(args[0].shape[1])}),
@@ -237,6 +239,45 @@ def test_what_a_cache_cannot_give_is_refused(change, message):
     change(model)
     with pytest.raises(InputError, match=message):
         Steerer(model, tiny_tokenizer()).generate(PROMPT, [WORDS], length=2)
+
+
+def without_first_block(family):
+    model = tiny_model(family, **{"n_layer" if family == "gpt2" else "num_hidden_layers": 3})
+    del (model.base_model.h if family == "gpt2" else model.base_model.layers)[0]
+    model.config.num_hidden_layers = 2
+    return model
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_model_without_its_first_block_steers_as_one_made_so(family):
+    pruned, made = without_first_block(family), tiny_model(family)
+    made.load_state_dict(pruned.state_dict())
+    options = {"steer_heads": [(1, 2)], "length": 3}
+    found, expected = (Steerer(own, tiny_tokenizer()).generate(PROMPT, [WORDS], **options) for own in (pruned, made))
+    assert found == expected
+
+
+def test_blocks_that_the_config_or_the_cache_does_not_count_are_refused():
+    model = without_first_block("gpt2")
+    model.base_model(torch.tensor([CONTEXT]), past := DynamicCache())
+    with pytest.raises(InputError, match="the cache has 3 layers, but the model has 2"):
+        perturb_past(past, model, torch.tensor([[7]]), kl_scale=0)
+    model.config.num_hidden_layers = 1
+    with pytest.raises(InputError, match="more blocks than the 1 of its config"):
+        Steerer(model, tiny_tokenizer())
+
+
+def test_a_head_of_several_modules_steers_as_autograd_does():
+    model = tiny_model("llama", attn_implementation="eager")
+    model.lm_head = torch.nn.Sequential(torch.nn.Linear(24, 24), torch.nn.Tanh(), model.lm_head)
+    options, head = GREEDY | {"stepsize": 0.05, "gamma": 1, "length": 3}, Head(HEAD.weight, HEAD.bias, 1)
+    (sample,) = Steerer(model.requires_grad_(False), tiny_tokenizer()).generate(PROMPT, [WORDS], HEAD, 1, **options)
+    tokens, losses = published_sample(model, CONTEXT, [bag_ids(WORDS)], head, Settings(**options))
+    assert sample.token_ids == tokens
+    assert_close(torch.tensor(sample.loss), torch.tensor(losses), rtol=0, atol=2e-4)
+    model.lm_head.append(torch.nn.Linear(600, 590))
+    with pytest.raises(InputError, match="the 600 embedded tokens, not 590"):
+        Steerer(model, tiny_tokenizer()).generate(PROMPT, None, HEAD, 1, **options)
 
 
 def test_settings_count_as_they_do_in_transformers():

@@ -4,7 +4,7 @@ from tiny_models import CAUSAL, tiny_model, tiny_tokenizer
 from tiny_steering import HEAD, OTHER_WORDS, PROMPT, WORDS, tiny_steerer
 
 from lingprobe import Steerer
-from lingprobe.decoding import fused
+from lingprobe.decoding import replay
 from lingprobe_kernels.cpu.op_graph import OpGraph
 
 WAYS = {
@@ -71,7 +71,7 @@ def test_replayed_steering_is_bit_for_bit_the_same(family, way, backend, monkeyp
     replayed = generate()
     assert len(plays) >= 6
     plays.clear()
-    monkeypatch.setattr(fused, "_MAX_OP_GRAPH_BYTES", 0)
+    monkeypatch.setattr(replay, "_MAX_OP_GRAPH_BYTES", 0)
     assert (replayed, plays) == (generate(), [])
 
 

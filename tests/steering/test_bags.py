@@ -11,9 +11,8 @@ from tiny_steering import GREEDY, PROMPT, WORDS, tiny_steerer, token_ids
 from torch.testing import assert_close
 
 from lingprobe import InputError
-from lingprobe.steering.attributes import EncodedEntry
+from lingprobe.steering.attributes import BagTracker, EncodedEntry
 from lingprobe.steering.bags import TOPICS, entry_pattern, read_bags
-from lingprobe.steering.methods import BagTracker
 
 
 def test_there_are_nine_topics_of_fair_size():

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from bench.peers.published_pplm import Head, published_sample
 from lingprobe import AttributeHead, InputError, Steerer
-from lingprobe.steering import generation, methods
+from lingprobe.steering import attributes, generation
 from lingprobe.steering.generation import Batch
 from lingprobe.steering.methods import strength
 from lingprobe.steering.settings import Settings
@@ -45,8 +45,8 @@ def test_each_family_agrees_with_autograd(family, case):
     tokens, losses = published_sample(
         model, [0, *token_ids(PROMPT)], list(map(bag_ids, bags)), head, Settings(**options)
     )
-    attributes = (bags or None, HEAD, "b") if with_head else (bags,)
-    (sample,) = tiny_steerer(family).generate(PROMPT, *attributes, **options)
+    steer_by = (bags or None, HEAD, "b") if with_head else (bags,)
+    (sample,) = tiny_steerer(family).generate(PROMPT, *steer_by, **options)
     assert sample.token_ids == tokens
     assert_close(torch.tensor(sample.loss), torch.tensor(losses), rtol=0, atol=2e-4)
 
@@ -145,9 +145,9 @@ def test_a_token_step_can_be_replayed(family, rule, monkeypatch):
         "repetition_penalty": 1.2,
         "horizon_length": 1 + (family == "llama" and rule == PUBLISHED),
     }
-    attributes = [[*WORDS, "high water"]], HEAD, 0
+    steer_by = [[*WORDS, "high water"]], HEAD, 0
     tiny_steerer(family, "torch").generate(
-        ["", PROMPT], *attributes, avoid=[OTHER_WORDS], **GREEDY | {"sample": True}, **rule, **options
+        ["", PROMPT], *steer_by, avoid=[OTHER_WORDS], **GREEDY | {"sample": True}, **rule, **options
     )
     assert len(steps[1]) > 100
     assert steps[1] == steps[2] == steps[3]
@@ -172,7 +172,7 @@ def test_a_device_without_fp64_steers_alike(rule, monkeypatch):
     arguments, options = ([PROMPT, ""], [[*WORDS, "high water"], unlikely], HEAD, 0), rule | {"length": 4}
     steerer = tiny_steerer("gpt2", "torch")
     exact = steerer.generate(PROMPT, [[*WORDS, "high water"]], HEAD, 0, **options)
-    for module in methods, generation, strength, reference:
+    for module in attributes, generation, strength, reference:
         monkeypatch.setattr(module, "widest_float", lambda device: torch.float32)
     monkeypatch.setattr(generation, "replayable", watched)
     assert_same(steerer.generate(PROMPT, [[*WORDS, "high water"]], HEAD, 0, **options), exact)
@@ -295,6 +295,9 @@ def test_chat_applies_the_template_and_keeps_the_prompt_as_text():
         ({"gm_scale": 1.5, "stepsize": 1}, "at most 1"),
         ({"temperature": 0}, "above 0"),
         ({"window": "middle"}, "unknown window"),
+        ({"method": "ppml"}, "unknown method 'ppml'; choose from pplm, strength"),
+        ({"method": "pplm"}, "needs stepsize"),
+        ({"method": "strength", "stepsize": 0.1}, "not stepsize"),
         ({"chat": True}, "no chat template"),
         ({"best_of": 2}, "something to steer by"),
         ({"bag_of_words": [WORDS], "best_of": 2, "sample": False}, "best_of needs sampling"),

@@ -7,10 +7,11 @@ log-probability by so many nats, or a classifier's score by so many of its stand
 import torch
 from torch import Tensor
 
-from lingprobe.decoding.decoder import Decoder, Step
+from lingprobe.decoding import Decoder, Step
 from lingprobe.decoding.kv_cache import KVCache
-from lingprobe.steering.attributes import Attributes, Calibration
-from lingprobe.steering.methods import Perturbation, Plain
+from lingprobe.steering.attributes import Attributes
+from lingprobe.steering.methods import Plain
+from lingprobe.steering.methods.pplm import CacheGradientMethod
 from lingprobe.steering.settings import Settings
 from lingprobe_kernels import widest_float
 
@@ -27,19 +28,21 @@ _HEAD_LIFT = 8.0  # standard deviations
 _HEAD_UPKEEP = 0.04  # the share of a missing lift that each step after the first makes up
 _MAX_STEP = 30.0  # in units of the cache's own spread
 
-_CANDIDATES = 128
-_SHARES = 33
+_CANDIDATES = 128  # tokens on which a mixture of the steered and the plain model is judged
+_SHARES = 33  # mixtures tried
 _PREFERENCE = 0.02  # nats, for the steered model over the plain one where nothing else decides
 
 
-class StrengthRule(Perturbation):
+class StrengthMethod(CacheGradientMethod):
     def __init__(
-        self, decoder: Decoder, cache: KVCache, attributes: Attributes, settings: Settings, calibration: Calibration
+        self, decoder: Decoder, cache: KVCache, contexts: list[list[int]], attributes: Attributes, settings: Settings
     ) -> None:
-        super().__init__(decoder, cache, attributes, settings)
+        super().__init__(decoder, cache, contexts, attributes, settings)
+        calibration = attributes.calibration
+        assert calibration is not None
         self._strength = settings.strength or 0.0
         self._rule.scales.mul_(calibration.cache_scales)
-        self._pressure = torch.full_like(self.tracker.bags.emphasis, _FIRST_PRESSURE)
+        self._pressure = torch.full_like(self._tracker.bags.emphasis, _FIRST_PRESSURE)
         self._climb = torch.full_like(self._pressure, _FIRST_CLIMB)
         self._signs = torch.ones_like(self._pressure[0])
         self._pressure[:, : attributes.related] = _RELATED_PRESSURE
@@ -53,13 +56,13 @@ class StrengthRule(Perturbation):
 
     def prepare(self, plain: Plain) -> None:
         if self._attributes.bags:
-            under_way, unused = self.tracker.weigh_for_variety(plain.log_probabilities)
+            under_way, unused = self._tracker.weigh_for_variety(plain.log_probabilities)
             pressure = self._pressure * unused.sqrt()
             # An entry that was begun under pressure is pressed to its end.
-            self.tracker.bags.emphasis.copy_(pressure + _FINISHING_PRESSURE * under_way * pressure.clamp_max(1))
+            self._tracker.bags.emphasis.copy_(pressure + _FINISHING_PRESSURE * under_way * pressure.clamp_max(1))
 
     def follow(self, tokens: Tensor) -> None:
-        used = self.tracker.follow(tokens)
+        used = self._tracker.follow(tokens)
         self._climb.masked_fill_(used, _EASED_CLIMB)
         self._pressure.mul_(self._climb).clamp_max_(_MAX_PRESSURE).masked_fill_(used, _EASED_PRESSURE)
 
@@ -84,10 +87,10 @@ class StrengthRule(Perturbation):
             self._step_down_by(drop / self._settings.num_iterations)
         return loss
 
-    def fuse(self, steered: Step, plain: Plain) -> tuple[Tensor, Tensor | None]:
-        bags, rewards = self.tracker.bags, None
+    def next_logits(self, steered: Step, plain: Plain) -> tuple[Tensor, Tensor | None]:
+        bags, rewards = self._tracker.bags, None
         if self._attributes.bags:
-            shares = (bags.log_weights - self.tracker.log_best_starts[:, None]).clamp_max(0).exp()
+            shares = (bags.log_weights - self._tracker.log_best_starts[:, None]).clamp_max(0).exp()
             worth = shares * (bags.emphasis * self._signs * self._strength * _WORTH_OF_AN_ENTRY)[..., None]
             rewards = torch.zeros_like(plain.log_probabilities)
             for tokens, own in zip(bags.tokens.clamp_min(0), worth.unbind(1), strict=True):
@@ -96,6 +99,7 @@ class StrengthRule(Perturbation):
         return fuse_within_budget(*arguments, rewards, self._budget, self._settings.gm_scale), None
 
     def _step_down_by(self, drop: Tensor) -> None:
+        """A step of the size that, to first order, lowers each sample's loss by `drop`, [samples]."""
         self._rule.stepsizes.zero_()
         self._step()  # only measures the norms
         # Of each layer's step, at a size of 1.
