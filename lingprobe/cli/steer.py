@@ -114,10 +114,13 @@ def run_evaluate(generation_defaults: dict[str, Any], **options: Any) -> None:
             _generate(job)
         return
 
+    from lingprobe.models.loading import device_for
     from lingprobe.steering.evaluation import Evaluator
+    from lingprobe.utils.distributed import process_group
 
     classifier, label = _classifier(options)
-    evaluator = Evaluator(options["judge"], classifier, **job.machine)
+    device = device_for(options["pretrained_model"], job.machine["device"], process_group(distributed=True))
+    evaluator = Evaluator(options["judge"], classifier, device=device, dtype=options["dtype"])
     lists = {name: options[name] for name in ("bag_of_words", "avoid", "held_out")}
     evaluator.check(**lists, label=label)
     if samples is None:

@@ -57,7 +57,7 @@ def open_causal_model(
     world: ProcessGroup | None = None,
 ) -> CausalModel:
     """Load the model, unless it is given with its tokenizer, and make a decoder of a copy of it."""
-    place = device_for(source, device)
+    place = device_for(source, device, world)
     precision, operations = resolve_dtype(dtype, place), operations_for(backend, place)
     with torch.inference_mode(False):
         if isinstance(source, str | os.PathLike):

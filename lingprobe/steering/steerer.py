@@ -53,7 +53,6 @@ class Steerer:
         distributed: bool = False,
     ) -> None:
         self._world = process_group(distributed)
-        device = self._world.own_device(device) if tokenizer is None and not isinstance(model, tuple) else device
         source = model if tokenizer is None else (model, tokenizer)
         self._open = partial(open_causal_model, source, device, dtype, backend, self._world)
         self._callers_model = source[0] if isinstance(source, tuple | list) and source else None
