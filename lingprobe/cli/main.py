@@ -81,9 +81,7 @@ def _run(options: dict[str, Any]) -> None:
 def _run_as_a_rank(run: Callable[..., None], options: dict[str, Any]) -> None:
     from lingprobe.utils.distributed import process_group
 
-    world = process_group(distributed=True)  # first, so that no rank waits for one that has given up
-    if not (options.get("no_cuda") or options.get("device_map")):
-        options["device"] = world.own_device(options["device"])
+    process_group(distributed=True)  # first, so that no rank waits for one that has given up
     if not is_follower():
         return run(**options)
     with redirect_stdout(io.StringIO()):
