@@ -180,7 +180,7 @@ def model_signatures(model: LanguageModel, layer: int = 0, like: Signature | Non
 
 
 class _Decoder(Protocol):
-    """What these checks read of `decoding.decoder.Decoder`."""
+    """What these checks read of `decoding.decoder.FusedDecoder`."""
 
     vocabulary: int
     context: int
