@@ -31,7 +31,7 @@ from lingprobe.activations.store import (
 from lingprobe.models.capture import HookPoint, Pooling, bytes_per_token, capture_into, tokens_per_batch
 from lingprobe.models.identity import digest, run_digests
 from lingprobe.models.loading import LanguageModel
-from lingprobe.models.spec import HEADS, RESIDUAL
+from lingprobe.models.sites import HEADS, RESIDUAL
 from lingprobe.models.tokenization import EncodedText
 from lingprobe.utils.devices import Download, in_parts_or_on_host, upload
 from lingprobe.utils.distributed import ProcessGroup

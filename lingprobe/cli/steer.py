@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from lingprobe import __version__, defaults
 from lingprobe.cli import add_machine_options, penalty
+from lingprobe.data.text_files import read_lines
 from lingprobe.steering.bags import TOPICS, merged, read_bags
 from lingprobe.steering.methods import METHODS
 from lingprobe.steering.samples import FORMAT_VERSION, Sample, load_samples, opening, save_samples
 from lingprobe.steering.settings import WINDOWS, WITH_STRENGTH, Settings
 from lingprobe.utils.errors import InputError
-from lingprobe.utils.files import read_lines, require_writable_file, write_whole
+from lingprobe.utils.files import require_writable_file, write_whole
 from lingprobe.utils.terminal import hidden_progress, is_follower, printable, shown_progress
 
 if TYPE_CHECKING:

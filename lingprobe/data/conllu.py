@@ -10,8 +10,8 @@ from sys import intern
 from typing import NamedTuple
 
 from lingprobe.data.sentence import Sentence, Word
+from lingprobe.data.text_files import read_text
 from lingprobe.utils.errors import InputError
-from lingprobe.utils.files import read_text
 
 SAMPLE_CORPUS = Path(__file__).with_name("sample.conllu")
 

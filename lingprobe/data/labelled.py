@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lingprobe.data.sentence import first_copies
+from lingprobe.data.text_files import read_text
 from lingprobe.utils.errors import InputError
-from lingprobe.utils.files import read_text
 
 _LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "sentiment", "tag", "topic")
 _TEXT_HEADINGS = ("text", "sentence", "content", "review", "headline", "document", "comment", "tweet")

@@ -14,8 +14,8 @@ from sys import intern
 from typing import Any
 
 from lingprobe.data.sentence import ROOT, Sentence, Word
+from lingprobe.data.text_files import read_text, without_comments
 from lingprobe.utils.errors import InputError
-from lingprobe.utils.files import read_text, without_comments
 
 # The parser's memory grows with a passage, and spaCy refuses one of a million characters.
 _MAX_PASSAGE_LENGTH = 100_000

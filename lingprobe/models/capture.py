@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lingprobe.models.spec import HEADS, RESIDUAL, SITES, Batching, ModelSpec
+from lingprobe.models.sites import HEADS, RESIDUAL, SITES
+from lingprobe.models.spec import Batching, ModelSpec
 from lingprobe.models.tokenization import EncodedText, Window, require_known_tokens
 from lingprobe.models.working_copy import replacing_forward
 from lingprobe.utils.devices import upload

@@ -27,7 +27,8 @@ from lingprobe.models.capture import (
     tokens_per_batch,
 )
 from lingprobe.models.loading import LanguageModel
-from lingprobe.models.spec import HEADS, ModelSpec
+from lingprobe.models.sites import HEADS
+from lingprobe.models.spec import ModelSpec
 from lingprobe.models.tokenization import EncodedText, Window
 from lingprobe.models.working_copy import replacing_forward
 from lingprobe.utils.errors import InputError

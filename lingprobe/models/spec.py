@@ -1,4 +1,4 @@
-"""Where a transformers model can be read: its blocks, its heads, and the `SITES` within a block.
+"""Where a transformers model's blocks, heads and MLPs are.
 
 One rule finds them in any family, and is checked by running the model on a few tokens. The blocks are the largest list
 of `num_hidden_layers` modules with attention modules in them. A block's output projection is the last linear map that
@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lingprobe.models.working_copy import FastLinear, body_of, is_customised, is_spread
-from lingprobe.utils.errors import InputError, require_choice
+from lingprobe.utils.errors import InputError
 from lingprobe_kernels import full_precision
 
 _TRIAL_LENGTH = 4
@@ -53,90 +53,6 @@ class ModelSpec:
     why_no_heads: str | None = None  # for a model of which only the layers can be probed
     down_projections: list[nn.Module] = field(default_factory=list)  # of the MLPs; empty if those cannot be found
     mlp_width: int = 0
-
-
-Side = Literal["input", "output"]
-
-
-class Site(Protocol):
-    """A place in every block where activations, [batch, token, width], can be read. `SITES` names each."""
-
-    first_layer: int  # 1, or 0 if it can also be read before the first block
-
-    def width(self, spec: ModelSpec) -> int:
-        """Raises `InputError` for a model in which the site cannot be found."""
-
-    def locate(self, spec: ModelSpec, layer: int) -> tuple[nn.Module, Side]:
-        """The module whose first input, or first output, holds this layer's activations."""
-
-
-class Residual:
-    """Layer 0 is the first block's input, and layer k is block k's output."""
-
-    first_layer = 0
-
-    def width(self, spec: ModelSpec) -> int:
-        return spec.width
-
-    def locate(self, spec: ModelSpec, layer: int) -> tuple[nn.Module, Side]:
-        if layer == 0:
-            return spec.blocks[0] if spec.entry is None else spec.entry, "input"
-        return spec.blocks[layer - 1], "output"
-
-
-class HeadOutputs:
-    """A layer's heads, side by side."""
-
-    first_layer = 1
-
-    def width(self, spec: ModelSpec) -> int:
-        return spec.heads * spec.head_width
-
-    def locate(self, spec: ModelSpec, layer: int) -> tuple[nn.Module, Side]:
-        return spec.projections[layer - 1], "input"
-
-
-class AttentionOutput:
-    """Before any norm, and before it is added to the residual stream."""
-
-    first_layer = 1
-
-    def width(self, spec: ModelSpec) -> int:
-        if spec.why_no_heads:
-            raise InputError(f"{spec.why_no_heads}, so the site attention cannot be read")
-        return spec.width
-
-    def locate(self, spec: ModelSpec, layer: int) -> tuple[nn.Module, Side]:
-        return spec.projections[layer - 1], "output"
-
-
-class MlpHidden:
-    """After the activation function and any gate."""
-
-    first_layer = 1
-
-    def width(self, spec: ModelSpec) -> int:
-        if not spec.down_projections:
-            raise InputError("the site mlp cannot be read: not every block has one dense MLP of the same width")
-        return spec.mlp_width
-
-    def locate(self, spec: ModelSpec, layer: int) -> tuple[nn.Module, Side]:
-        return spec.down_projections[layer - 1], "input"
-
-
-# The names are stored, in a cache's files and with saved probes.
-RESIDUAL, HEADS = "residual", "heads"
-SITES: dict[str, Site] = {
-    RESIDUAL: Residual(),
-    HEADS: HeadOutputs(),
-    "attention": AttentionOutput(),
-    "mlp": MlpHidden(),
-}
-
-
-def require_layer_site(site: str) -> None:
-    """That a whole-layer cell can read it. Heads are cells of their own."""
-    require_choice("site", site, [name for name in SITES if name != HEADS])
 
 
 def find_model_spec(model: Any) -> ModelSpec:

@@ -17,7 +17,7 @@ from lingprobe.linear.grid import Features
 from lingprobe.models.capture import Batch, HookPoint, bytes_per_token, capture_into, tokens_per_batch
 from lingprobe.models.identity import run_digests
 from lingprobe.models.interventions import Edit, Head, replacing, run_variants, summed_outputs
-from lingprobe.models.spec import HEADS, RESIDUAL, SITES
+from lingprobe.models.sites import HEADS, RESIDUAL, SITES
 from lingprobe.models.tokenization import EncodedText
 from lingprobe.probing.dataset import text_numbers
 from lingprobe.probing.memory import MAX_PATCHED_WORDS

@@ -14,7 +14,7 @@ from lingprobe.linear.structural import RANK, quickest_dtype
 from lingprobe.models.capture import CPU_BATCH_TOKENS, like_lengths
 from lingprobe.models.interventions import variant_batch
 from lingprobe.models.loading import LanguageModel
-from lingprobe.models.spec import SITES
+from lingprobe.models.sites import SITES
 from lingprobe.models.tokenization import EncodedText
 from lingprobe.probing.dataset import TokenizedDataset
 from lingprobe.probing.registry import Task

@@ -22,19 +22,20 @@ from lingprobe import defaults
 from lingprobe.data import is_labelled, is_raw_text, open_sentences
 from lingprobe.data.raw_text import Annotator, annotate_paragraphs, has_tab_columns
 from lingprobe.data.sentence import POOLERS, Sentence, whole_text
+from lingprobe.data.text_files import read_lines
 from lingprobe.linear.grid import Features, ProbeGrid
 from lingprobe.models.capture import capture
 from lingprobe.models.identity import ProbedHeads, Signature, Signatures, matches_first_probes, model_signatures
 from lingprobe.models.loading import LanguageModel, ModelSource, open_model
+from lingprobe.models.sites import RESIDUAL, require_layer_site
 from lingprobe.models.slot_stack import SlotStack, is_model_file
-from lingprobe.models.spec import RESIDUAL, require_layer_site
 from lingprobe.models.tokenization import RowSource, encode
 from lingprobe.probing.registry import TEXT_TASK
 from lingprobe.probing.statistics import Cell, ranked_heads
 from lingprobe.probing.structure import TreeProbes, TreeTask, spanning_trees, word_rows
 from lingprobe.probing.study import Fitted
 from lingprobe.utils.errors import InputError, require_choice
-from lingprobe.utils.files import read_lines, read_tensors, write_tensors
+from lingprobe.utils.files import read_tensors, write_tensors
 from lingprobe_kernels import HOST
 
 PROBES_FILE = "probes.safetensors"

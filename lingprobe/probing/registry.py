@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from lingprobe.data.text_files import read_entries, tidy
 from lingprobe.utils.errors import InputError, require_choice
-from lingprobe.utils.files import read_entries, tidy
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor

@@ -20,7 +20,8 @@ from lingprobe.linear.grid import SolverSettings
 from lingprobe.models.capture import HookPoint, hook_points
 from lingprobe.models.interventions import Head
 from lingprobe.models.loading import LanguageModel
-from lingprobe.models.spec import RESIDUAL, SITES, ModelSpec, require_layer_site
+from lingprobe.models.sites import RESIDUAL, SITES, require_layer_site
+from lingprobe.models.spec import ModelSpec
 from lingprobe.probing.dataset import TokenizedDataset
 from lingprobe.probing.memory import overhead_of
 from lingprobe.probing.registry import Task, TaskOptions, require_tasks

@@ -9,8 +9,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from lingprobe.data.text_files import read_entries, tidy
 from lingprobe.utils.errors import InputError
-from lingprobe.utils.files import read_entries, tidy
 
 _FOLDER = Path(__file__).with_name("topics")
 TOPICS = sorted(path.stem for path in _FOLDER.glob("*.txt"))

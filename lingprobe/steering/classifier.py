@@ -16,12 +16,13 @@ from torch import Tensor
 from lingprobe import defaults
 from lingprobe.data.labelled import LabelledText, listed, read_labelled, require_classes
 from lingprobe.data.sentence import first_copies
+from lingprobe.data.text_files import parse_json, read_json_text
 from lingprobe.decoding.decoder import CausalModel, FusedDecoder, open_causal_model
 from lingprobe.linear.grid import VALIDATION_SHARE, SolverSettings, hold_out
 from lingprobe.models.identity import Signature, decoder_signature, matches_first_head
 from lingprobe.models.loading import ModelSource
 from lingprobe.utils.errors import InputError
-from lingprobe.utils.files import parse_json, read_json_text, read_tensors, require_writable_file, write_tensors
+from lingprobe.utils.files import read_tensors, require_writable_file, write_tensors
 from lingprobe.utils.terminal import hidden_progress, shown_progress
 from lingprobe_kernels import HOST, fitting_device, full_precision
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 
+from lingprobe.data.text_files import parse_json, read_json_text
 from lingprobe.steering.bags import Bag, entry_pattern
 from lingprobe.utils.errors import InputError
-from lingprobe.utils.files import parse_json, read_json_text, write_whole
+from lingprobe.utils.files import write_whole
 
 FORMAT_VERSION = 1
 _REQUIRED = {"prompt": str, "text": str, "token_ids": list, "steered": bool}

@@ -9,10 +9,10 @@ import torch
 from lingprobe import AttributeHead, InputError
 from lingprobe.data import open_sentences
 from lingprobe.data.raw_text import read_paragraphs
+from lingprobe.data.text_files import read_lines
 from lingprobe.probing.registry import _poles
 from lingprobe.steering.bags import read_bags
 from lingprobe.steering.samples import load_samples
-from lingprobe.utils.files import read_lines
 
 
 def words(path):

@@ -98,10 +98,10 @@ def test_a_cache_serves_every_device(run, on_cpu, tmp_path, monkeypatch):
 
 
 def test_a_device_map_asks_the_hub_for_no_kernels(run, on_cpu, monkeypatch):
-    asked = []
+    asked, expected = [], on_cpu()
     monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
     monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda model, use, *_, **__: asked.append(use))
-    assert_same_scores(run(device_map={"": 0}).table, on_cpu())
+    assert_same_scores(run(device_map={"": 0}).table, expected)
     assert asked == [False]
 
 

@@ -83,3 +83,8 @@ def test_a_users_hook_runs_at_every_token():
     calls.clear()
     steerer.generate(PROMPT, length=9, stop_at_eos=False)
     assert len(calls) == 9
+
+
+def test_a_step_that_reads_values_as_a_list_is_not_replayed():
+    state = torch.ones(2)
+    assert not recorded(lambda: state.add_(state.tolist()[0])).usable

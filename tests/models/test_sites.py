@@ -13,7 +13,7 @@ from lingprobe.data.sentence import POOLERS, WordPooler
 from lingprobe.models.capture import HookPoint, capture
 from lingprobe.models.interventions import Head, replacing, run_variants
 from lingprobe.models.loading import open_model
-from lingprobe.models.spec import SITES
+from lingprobe.models.sites import SITES
 from lingprobe.models.tokenization import encode
 from lingprobe.utils.files import read_tensors
 

@@ -1,3 +1,5 @@
+"""The parts of a transformer block, for a few tokens at a time: linear maps, GELU, norms and rotary positions."""
+
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple

@@ -1,3 +1,5 @@
+"""One new token attending over a key/value cache, with gradients for a window of the cache."""
+
 from typing import NamedTuple
 
 import torch

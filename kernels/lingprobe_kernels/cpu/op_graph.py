@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
@@ -30,7 +31,7 @@ class OpGraph(TorchDispatchMode):
     def recording(self) -> Iterator[None]:
         previous = _recording.set(self)
         try:
-            with self:
+            with self, _ListReads(self):
                 yield
         finally:
             _recording.reset(previous)
@@ -68,6 +69,18 @@ class OpGraph(TorchDispatchMode):
             self._calls.append(partial(func._op, *args, **kwargs))
         elif new and "empty" not in func.__name__:
             self._calls.append(_refill(func, args, kwargs, outputs))
+
+
+class _ListReads(TorchFunctionMode):
+    """`tolist` reads a tensor's values without any operation that a graph would see."""
+
+    def __init__(self, graph: OpGraph) -> None:
+        super().__init__()
+        self._graph = graph
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._graph.usable &= func is not Tensor.tolist
+        return func(*args, **(kwargs or {}))
 
 
 def note_launch(launch: Callable[..., object], *arguments: object) -> None:

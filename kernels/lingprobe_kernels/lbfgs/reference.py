@@ -1,4 +1,6 @@
-"""An iteration evaluates the loss at `trial`, then calls `lbfgs_record` and `lbfgs_propose`. Neither waits for a GPU.
+"""An iteration of preconditioned L-BFGS for every cell, around the evaluation of the loss.
+
+An iteration evaluates the loss at `trial`, then calls `lbfgs_record` and `lbfgs_propose`. Neither waits for a GPU.
 
 The objective is that loss plus l2/2 times the squared weights, leaving out each class's last, the intercept.
 """

@@ -1,3 +1,5 @@
+"""Every cell's second moments, and its ridge system for every penalty."""
+
 import torch
 from torch import Tensor
 

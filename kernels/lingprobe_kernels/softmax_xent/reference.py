@@ -1,3 +1,5 @@
+"""A softmax classifier on every cell: cross-entropy with its gradient, margins, and curvature."""
+
 import torch
 from torch import Tensor
 from torch.nn import functional

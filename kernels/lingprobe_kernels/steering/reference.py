@@ -1,3 +1,5 @@
+"""The loss on the next token's logits, and the gradient step that it leads to on the KV cache."""
+
 import math
 from typing import NamedTuple
 

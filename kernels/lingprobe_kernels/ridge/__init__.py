@@ -1,1 +1,0 @@
-"""Every cell's second moments, and its ridge system for every penalty."""
