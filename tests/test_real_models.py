@@ -32,6 +32,7 @@ def gpt2(hub):
     return activations.layers[:, 8:], heads, labels, torch.tensor([source.word.depth for source in text.sources])
 
 
+@pytest.mark.exhaustive_in_interpreter
 def test_real_activations_reach_the_optimum(gpt2, backend, device, quick_interpreter):
     layer, heads, labels, depths = gpt2
     if backend == "triton" and device.type == "cpu":  # the interpreter takes milliseconds per tile

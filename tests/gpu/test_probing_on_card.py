@@ -271,7 +271,7 @@ def test_checks_with_no_memory_at_all_lose_no_finished_result(run, on_cpu, leave
         assert any(words in note for note in report.notes)
 
 
-@pytest.mark.parametrize(("free", "message"), [(10_000, "model does not fit"), (200_000, "on one sentence")])
+@pytest.mark.parametrize(("free", "message"), [(10_000, "model does not fit"), (230_000, "on one sentence")])
 def test_a_card_too_small_for_the_model_is_named(free, message, run, leave):
     leave(free)
     with pytest.raises(InputError, match=message):

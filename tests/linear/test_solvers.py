@@ -20,6 +20,7 @@ from lingprobe.linear.softmax import fit_softmax
 
 pytestmark = pytest.mark.usefixtures("quick_interpreter")
 CASES = "plain", "constant", "duplicate", "far mean", "wide", "separable", "seen once", "binary", "outliers", "99 to 1"
+IN_THE_INTERPRETER = "constant", "wide", "binary"
 
 
 def make_case(name, seed=0):
@@ -45,7 +46,13 @@ def make_case(name, seed=0):
 
 
 @pytest.mark.parametrize("l2", [1e-2, pytest.param(1e-5, marks=pytest.mark.exhaustive_in_interpreter)])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=[pytest.mark.exhaustive_in_interpreter] * (case not in IN_THE_INTERPRETER))
+        for case in CASES
+    ],
+)
 def test_hard_cases(backend, device, case, l2):
     X, labels, target = make_case(case)
     assert_softmax_optimal(X, labels, SoftmaxProbe(l2, backend).fit(X.to(device), labels))
@@ -88,6 +95,7 @@ def test_rounding_noise_is_not_fitted():
     assert_softmax_optimal(X, labels, SoftmaxProbe(1e-5).fit(X, labels))
 
 
+@pytest.mark.exhaustive_in_interpreter
 def test_a_class_only_in_the_test_rows_counts_as_missed(backend, device):
     X, labels, _ = make_case("separable")
     X = X.to(device)

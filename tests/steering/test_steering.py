@@ -64,7 +64,8 @@ def test_no_step_gives_the_models_own_text(family):
 
 
 @RULES
-@pytest.mark.parametrize("family", ["gpt2", pytest.param("gemma2", marks=pytest.mark.exhaustive_in_interpreter)])
+@pytest.mark.exhaustive_in_interpreter  # tests/gpu steers with those kernels
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 def test_backends_agree_over_a_generation(backend, device, family, rule):
     bags = {"bag_of_words": [[*WORDS, "high water"]], "avoid": [OTHER_WORDS], "steer_heads": [(1, 1), (2, 3)]}
     options = rule | bags | {"discrim": HEAD, "class_label": 2, "length": 3, "num_iterations": 2, "window_length": 3}

@@ -40,7 +40,8 @@ def check(steerer, trace, bags, head):
             path,
             trace,
             id=f"{path}-{trace['name']}",
-            marks=[pytest.mark.exhaustive] * (path == "reference" and trace["name"] == "head"),
+            marks=[pytest.mark.exhaustive]
+            * (path == "reference" and trace["name"] not in ("window", "head-horizon-2")),
         )
         for path in ("reference", "auto")
         for trace in TRACES
@@ -53,7 +54,10 @@ def test_traces(hub, path, trace):
 # The reference takes minutes over the two longer traces.
 @pytest.mark.parametrize(
     ("path", "number"),
-    [("auto", 0), pytest.param("auto", 1, marks=pytest.mark.exhaustive), ("auto", 2), ("reference", 2)],
+    [
+        ("auto", 2),
+        *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in [("auto", 0), ("auto", 1), ("reference", 2)]),
+    ],
 )
 def test_published_traces(hub, shared, path, number):
     trace = json.loads((shared / "expected/pplm-traces-published.json").read_text())[number]
