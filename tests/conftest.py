@@ -24,10 +24,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-# These load real models, start processes, or compile for cards.
+# These load real models, start processes, compile for cards, or run many studies each.
 SLOW = re.compile(
     r"test_(pretend_card|real_models|steering_traces|docs|examples|bench|compilation|ranks|process|numba_process)\.py"
-    r"|test_a_killed_run|test_two_runs_share|a_real_model"
+    r"|test_(cache|slot_stack|spread_models)\.py|a_real_model"
 )
 
 
