@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lingprobe import defaults
-from lingprobe.utils.devices import operations_for
+from lingprobe.utils.devices import download_together, operations_for
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST, Operations, centred_pieces, free_bytes, full_precision, piece_size
 
@@ -158,12 +158,7 @@ class CellRecord(PerCell):
         tensors = vars(self)
         if device.type != "cpu" or not all(own.is_cuda for own in tensors.values()):
             return type(self)(**{name: own.to(device) for name, own in tensors.items()})
-        # As one copy, since each makes the host wait.
-        packed = torch.cat(
-            [own.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8) for own in tensors.values()]
-        )
-        parts = zip(tensors.items(), packed.cpu().split([own.nbytes for own in tensors.values()]), strict=True)
-        return type(self)(**{name: part.clone().view(own.dtype).view(own.shape) for (name, own), part in parts})
+        return type(self)(**dict(zip(tensors, download_together(list(tensors.values())), strict=True)))
 
     def overwrite(self, cells: slice, others: Self) -> None:
         for name, value in vars(self).items():
