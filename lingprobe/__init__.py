@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from lingprobe.api import probe
     from lingprobe.drop_in import fit_probe, perturb_past
     from lingprobe.linear.estimators import RidgeProbe, SoftmaxProbe
+    from lingprobe.models.direction import Direction
     from lingprobe.probing.probes import Probes, best_heads
     from lingprobe.report.report import Report
     from lingprobe.report.samples import SamplePage
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 # Each class sets its `__module__` to "lingprobe", so that its pickles do not name the file that it lives in.
 __all__ = [
     "AttributeHead",
+    "Direction",
     "Evaluator",
     "InputError",
     "Probes",
@@ -40,6 +42,7 @@ __all__ = [
 # Imported on first use, so that `lingprobe --help` does not wait for torch.
 _HOMES = {
     "AttributeHead": "steering.classifier",
+    "Direction": "models.direction",
     "Evaluator": "steering.evaluation",
     "Probes": "probing.probes",
     "Report": "report.report",
