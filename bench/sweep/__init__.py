@@ -1,0 +1,1 @@
+"""Probing and steering, checked on a tiny random model of every text family in the installed transformers."""
