@@ -1,21 +1,43 @@
 """The process that `lingprobe` and `python -m lingprobe` start. Ctrl-C ends it tidily, wherever it strikes."""
 
 import _thread
+import atexit
+import gc
 import io
+import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 _INTERRUPTED = 130
 _SECONDS_BETWEEN_TRIES = 0.25
+_PARTIAL_COLLECTIONS_PER_FULL_ONE = 1000
 
 
 def run() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe's encoding may lack a sample's characters
-    return exit_status(_command)
+    # Importing torch and transformers makes a million lasting objects. Full collections would spend a second on them.
+    gc.set_threshold(*gc.get_threshold()[:2], _PARTIAL_COLLECTIONS_PER_FULL_ONE)
+    status = None
+    atexit.register(lambda: _skip_teardown() if status == 0 and _is_the_program() else None)  # first in, so last to run
+    status = exit_status(_command)
+    return status
+
+
+def _is_the_program() -> bool:
+    """Not where another program calls `run`, and has an exit status of its own."""
+    return Path(sys.orig_argv[-len(sys.argv) :][0]).stem == "lingprobe"
+
+
+def _skip_teardown() -> None:
+    """Every file is written and closed, and freeing those objects one by one would take another second."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+    os._exit(0)
 
 
 def _command() -> int:

@@ -95,3 +95,8 @@ for sys.argv[1:] in {commands!a}:
     printed, errors = process.communicate()
     assert process.returncode == 0, errors
     assert ("R\\xb2" in printed, printed.count("caf\\xe9")) == (True, 2)
+
+
+def test_a_program_that_calls_the_command_keeps_its_own_exit_status():
+    script = "import sys, lingprobe.__main__ as own; own._command = lambda: 0; own.run(); sys.exit(7)"
+    assert python("-c", script).wait() == 7
