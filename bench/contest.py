@@ -15,7 +15,7 @@ from bench.problems import Fit, Problem, Shape, synthetic
 from bench.rows import OURS, Row
 from bench.timing import shares, timed
 from lingprobe import RidgeProbe, SoftmaxProbe
-from lingprobe.linear.softmax import TOLERANCE
+from lingprobe.linear.grid import TOLERANCE
 
 ORIGINAL, COMPILED = "ling_probe.py's loop", "torch.compile"
 _POLISH = 20  # steps in fp64

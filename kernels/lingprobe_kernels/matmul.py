@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lingprobe_kernels.cpu.openmp import shared_by_threads
+from lingprobe_kernels.memory import allocate
 
 # torch sends fp32 products to MKL, which runs at half of oneDNN's rate on AMD processors.
 _HAS_ONEDNN = (
@@ -19,6 +20,7 @@ _HAS_ONEDNN = (
 )
 # Below this many multiplications, setting oneDNN up costs more than it saves.
 _MIN_PRODUCT = 2**22
+_PANEL = 96
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -36,6 +38,26 @@ def batched_product(left: Tensor, right: Tensor) -> Tensor:
         products = [linear(a, b.T) for a, b in zip(left, right, strict=True)]
         return torch.stack(products) if len(products) > 1 else products[0][None]
     return torch.bmm(left, right)
+
+
+def times_transposed(vectors: Tensor, matrices: Tensor) -> Tensor:
+    """vectors @ matrices.mT, for a few vectors and large matrices, which oneDNN copies unless they come first."""
+    if vectors.shape[1] > 1 and _suits_onednn(vectors, vectors.shape[1] * matrices[0].numel()):
+        return torch.stack([linear(matrix, own).T for own, matrix in zip(vectors, matrices, strict=True)])
+    return torch.bmm(vectors, matrices.mT)
+
+
+def row_products(rows: Tensor) -> Tensor:
+    """rows @ rows.mT. A CPU multiplies one triangle, and mirrors it."""
+    cells, count, width = rows.shape
+    if not rows.is_cpu or count * _PANEL * width < _MIN_PRODUCT:
+        return torch.bmm(rows, rows.mT)
+    products, step = allocate((cells, count, count), rows.dtype, rows.device), _PANEL * (1 + count // 1024)
+    for own, out in zip(rows, products, strict=True):
+        for start in range(0, count, step):
+            panel = out[start : start + step, : start + step] = linear(own[start : start + step], own[: start + step])
+            out[:start, start : start + step] = panel[:, :start].T
+    return products
 
 
 def _suits_onednn(x: Tensor, multiplications: int) -> bool:

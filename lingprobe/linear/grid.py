@@ -22,8 +22,10 @@ _CPU_BUDGET = 2**28
 GPU_SCRATCH = 3  # the most that a solver takes on a GPU, as a multiple of the activations that it is given
 
 _ROWS_PER_PRODUCT = 1024
+_MARGIN_SHARPNESS = 10.0
 
 VALIDATION_SHARE = 0.2
+TOLERANCE = 1e-4  # how far above its minimum a converged objective may be
 
 
 @dataclass(frozen=True)
@@ -224,13 +226,19 @@ class ProbeGrid(CellRecord):
 
 def hold_out(groups: Tensor, share: float, seed: int) -> tuple[Tensor, Tensor]:
     """Indices of the rows kept and of the rows held out: whole groups, near to `share` of the rows."""
-    _, group_of_row, sizes = groups.cpu().unique(return_inverse=True, return_counts=True)
-    if len(sizes) < 2:
-        raise InputError("choosing l2 needs more than one sample or group of training rows; give more, or a fixed l2")
+    group_of_row, sizes = numbered_groups(groups)
     order = torch.randperm(len(sizes), generator=torch.Generator().manual_seed(int(seed)), device=HOST)
     count = int((sizes[order].cumsum(0)[:-1] - share * len(groups)).abs().argmin()) + 1
     held = torch.isin(group_of_row, order[:count])
     return (~held).nonzero()[:, 0].to(groups.device), held.nonzero()[:, 0].to(groups.device)
+
+
+def numbered_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's group, counted from 0, and the groups' sizes, on the host."""
+    _, group_of_row, sizes = groups.cpu().unique(return_inverse=True, return_counts=True)
+    if len(sizes) < 2:
+        raise InputError("choosing l2 needs more than one sample or group of training rows; give more, or a fixed l2")
+    return group_of_row, sizes
 
 
 def weighted_mean(values: Tensor, weights: Tensor | None, axis: int = 0) -> Tensor:
@@ -246,6 +254,13 @@ def accuracy(predicted: Tensor, truth: Tensor, weights: Tensor | None = None) ->
     """Of predictions [rows, cells], against the truth [rows]."""
     right = predicted == truth[:, None]
     return right.sum(0).double() / len(truth) if weights is None else weighted_mean(right.double(), weights)
+
+
+def near_accuracy(margins: Tensor) -> Tensor:
+    """For each of the rows, along the last axis. Near misses and narrow wins count in part, which is far less noisy."""
+    # A strong penalty shrinks every margin, which alone must not count against it.
+    typical = margins.abs().mean(-1, keepdim=True).clamp(1e-12, 1)
+    return (margins * (_MARGIN_SHARPNESS / typical)).sigmoid()
 
 
 def r2(predicted: Tensor, truth: Tensor, weights: Tensor | None = None) -> Tensor:

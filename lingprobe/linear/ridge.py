@@ -6,10 +6,15 @@ dual one, with a weight for each row, is smaller.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial, reduce
+from operator import add
 
 import torch
 from torch import Tensor
 
+from lingprobe.linear.conjugate import SquaredError
+from lingprobe.linear.cross_validation import Judge, cross_validate
+from lingprobe.linear.folds import FOLDS, Criterion, assign_folds, cross_validates, membership, row_shares
 from lingprobe.linear.grid import (
     VALIDATION_SHARE,
     Features,
@@ -19,21 +24,25 @@ from lingprobe.linear.grid import (
     weighted_mean,
     weighted_variance,
 )
+from lingprobe.linear.span import Span, StandardRows, gram_pays, span_bytes
 from lingprobe.utils.devices import operations_for
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import (
     HOST,
-    Design,
     Operations,
     allocate,
-    batched_product,
     factorised,
     full_precision,
     in_parts_that_fit,
+    row_products,
     solved,
 )
 
-_PATH = tuple(10 ** (step / 2) for step in range(-10, 5))
+_STRONGEST = 2
+_PATH = tuple(10 ** (step / 2) for step in range(-10, 2 * _STRONGEST + 1))
+_MAX_DECOMPOSED_FOLD = 128
+_NEGLIGIBLE_STANDARD_ERRORS = 0.08
+_LEAST_ERROR = 1e-12  # of targets that are at most 1
 
 # For wider cells, a second pass over the features costs less than factorising in fp64.
 _MAX_UNREFINED_WIDTH = 256
@@ -56,12 +65,18 @@ def fit_ridge(
     ops = operations_for(settings.backend, device)
     penalties = settings.fixed_penalties(features.cells, device) if penalties is None else penalties
     row_sets: tuple[Tensor, ...] = (torch.arange(len(targets), device=device),)
-    if penalties is None or settings.validate:
+    held_out = None
+    if penalties is None and cross_validates(len(targets), features.width, targets.shape[1]):
+        held_out = membership(assign_folds(groups, settings.seed))
+        if not _iterates(len(targets), features.width):
+            row_sets = tuple(own.nonzero()[:, 0].to(device) for own in held_out)
+        held_out = held_out.to(device)
+    elif penalties is None or settings.validate:
         row_sets = tuple(rows.to(device) for rows in hold_out(groups, VALIDATION_SHARE, settings.seed))
 
     def fit(cells: slice, dtype: torch.dtype) -> ProbeGrid:
         l2 = None if penalties is None else penalties[cells]
-        return _fit(ops, features.select(cells), targets.double(), row_sets, l2, dtype)
+        return _fit(ops, features.select(cells), targets.double(), row_sets, held_out, l2, dtype)
 
     def fit_group(cells: slice) -> ProbeGrid:
         grid = fit(cells, features.dtype)
@@ -69,7 +84,9 @@ def fit_ridge(
             grid.overwrite(slice(cell, cell + 1), fit(slice(cells.start + cell, cells.start + cell + 1), torch.float64))
         return grid
 
-    size = features.group_size(_bytes_per_cell(features, targets.shape[1]))
+    shape = len(targets), features.width, targets.shape[1]
+    weighted_copy = 0 if features.weights is None else 2 * len(targets) * features.width * features.dtype.itemsize
+    size = features.group_size(bytes_per_cell(*shape, penalties is None, features.dtype, device) + weighted_copy)
     with full_precision(device):
         grid = ProbeGrid.join(list(in_parts_that_fit(features.cells, size, fit_group)))
     if not grid.coef.isfinite().all():
@@ -82,31 +99,82 @@ def _fit(
     features: Features,
     targets: Tensor,
     row_sets: tuple[Tensor, ...],
+    held_out: Tensor | None,
     l2: Tensor | None,
     dtype: torch.dtype,
 ) -> ProbeGrid:
-    """One fit with moments summed in `dtype`. Cells too ill-conditioned for it come back unconverged."""
+    """One fit with moments summed in `dtype`. Cells too ill-conditioned for it come back unconverged.
+
+    `held_out`, [folds, rows], is for cross-validation. Without it, the second of two `row_sets` is held out.
+    """
     centre, target_centre = features.centre().to(dtype), weighted_mean(targets, features.weights)
     unit = (targets - target_centre).abs().max().clamp_min(torch.finfo(targets.dtype).tiny)
     targets = ((targets - target_centre) / unit).to(dtype)
     system = (DualSystem if len(targets) < features.width else PrimalSystem)(ops, features, centre, targets, row_sets)
     path = unit.new_tensor(_PATH).expand(features.cells, -1) if l2 is None else l2[:, None]
     l2, validation = path[:, 0], unit.new_full((features.cells,), torch.nan)
-    if len(row_sets) > 1:
-        excess, best = system.held_out_excess(path).min(1)
+    if held_out is not None:
+        l2, error = _cross_validate(system, features, targets, row_sets, held_out)
+        validation = 1 - error / weighted_variance(targets.double(), features.weights).sum()
+    elif len(row_sets) > 1:
+        error, best = system.held_out_error(1, path).min(1)
         l2 = path.gather(1, best[:, None])[:, 0]
         validation = (
-            -excess / weighted_variance(targets[row_sets[1]].double(), features.take(row_sets[1]).weights).sum()
+            1 - error / weighted_variance(targets[row_sets[1]].double(), features.take(row_sets[1]).weights).sum()
         )
     coef, intercept, accurate = system.solve(l2)
     coef, intercept = (coef * unit).to(dtype), intercept * unit + target_centre
     return ProbeGrid(centre, coef, intercept, l2, torch.ones_like(l2, dtype=torch.long), accurate, validation)
 
 
-def _bytes_per_cell(features: Features, targets: int) -> int:
-    rows, width = len(features.rows), features.width
-    weighted_copy = 0 if features.weights is None else 2 * rows * width * features.dtype.itemsize
-    return 8 * width * (8 * min(rows, width) + 4 * len(_PATH) * targets) + weighted_copy
+def _iterates(rows: int, width: int) -> bool:
+    """Whether the folds are fitted by conjugate gradients. A decomposition for each is quicker only if it is small."""
+    return min(rows, width) > _MAX_DECOMPOSED_FOLD
+
+
+def _cross_validate(
+    system: "PrimalSystem | DualSystem",
+    features: Features,
+    targets: Tensor,
+    row_sets: tuple[Tensor, ...],
+    held_out: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Each cell's penalty, and its mean squared error on rows that had no part in the choice."""
+    row_weights, in_noise = row_shares(features), partial(_in_noise, rows=len(targets))
+    if _iterates(len(targets), features.width):
+        spread = weighted_variance(targets, features.weights).sum().clamp_min(torch.finfo(targets.dtype).tiny)
+        truth = (targets * spread.rsqrt()).T.contiguous()
+
+        def measure(outputs: Tensor) -> tuple[Tensor, Tensor]:
+            errors = (outputs - truth).square_().sum(-2)
+            return errors, errors
+
+        judge = Judge(_STRONGEST, measure, in_noise)
+        l2, error, _ = cross_validate(system.span(), SquaredError(truth), judge, held_out, row_weights)
+        return l2, error * spread
+    criterion = Criterion(row_weights.new_tensor(_PATH[::-1]), held_out.double() @ row_weights, in_noise)
+    path = criterion.penalties.expand(features.cells, -1)
+    errors = torch.stack([system.held_out_error(fold, path) for fold in range(len(row_sets))], dim=1)
+    errors *= criterion.shares[:, None]
+    places, error = criterion.choose(errors, errors)
+    return criterion.penalties[places], error
+
+
+def _in_noise(errors: Tensor, rows: int) -> Tensor:
+    return errors.clamp_min(_LEAST_ERROR).log() * (rows**0.5 / _NEGLIGIBLE_STANDARD_ERRORS)
+
+
+def bytes_per_cell(
+    rows: int, width: int, targets: int, searches: bool, dtype: torch.dtype, device: torch.device
+) -> int:
+    side, numbers = min(rows, width), 8 * 4 * len(_PATH) * targets * width
+    folded = searches and cross_validates(rows, width, targets)
+    if folded and _iterates(rows, width):
+        as_gram = rows < width or gram_pays(rows, width, targets, True, device)
+        return span_bytes(rows, width, FOLDS * targets, as_gram, dtype) + 24 * side**2 + numbers
+    if rows < width:
+        return dtype.itemsize * rows * width + 56 * rows**2 + numbers
+    return 8 * (8 + FOLDS * folded) * width**2 + numbers
 
 
 @dataclass(frozen=True)
@@ -136,7 +204,7 @@ class _Sums:
 
 
 class PrimalSystem:
-    """`row_sets` is all rows, or the rows kept and the rows held out. The moments are summed in `centre`'s dtype."""
+    """`row_sets` part the rows into those that may be held out. The moments are summed in `centre`'s dtype."""
 
     def __init__(
         self, ops: Operations, features: Features, centre: Tensor, targets: Tensor, row_sets: tuple[Tensor, ...]
@@ -154,20 +222,26 @@ class PrimalSystem:
             return _Sums(*moments, weights @ columns.double())
 
         self._ops, self._sums = ops, [sums(rows) for rows in row_sets]
-        self._features, self._centre, self._targets = features, centre, targets
-        self._total = sum(self._sums[1:], self._sums[0])
+        self._features, self._centre, self._targets, self._row_sets = features, centre, targets, row_sets
+        self._total = reduce(add, self._sums)
         self._scale = features.inverse_deviation(self._total.variances())
 
-    def held_out_excess(self, path: Tensor) -> Tensor:
-        """Squared error less the targets' variance, for each cell and penalty. The rows' moments give it exactly."""
-        (kept, held), scale, steps = self._sums, self._scale, path.shape[1]
+    def span(self) -> Span:
+        rows = StandardRows.of(self._ops, self._features, self._centre, self._centre.dtype).values
+        return Span.of(rows, gram_pays(*rows.shape[1:], self._targets.shape[1], True, rows.device))
+
+    def held_out_error(self, place: int, path: Tensor) -> Tensor:
+        """On one set of rows, of fits to the others, for each cell and penalty. The rows' moments give it exactly."""
+        held, scale, steps, rows = self._sums[place], self._scale, path.shape[1], self._row_sets[place]
+        kept = reduce(add, self._sums[:place] + self._sums[place + 1 :])
+        variance = weighted_variance(self._targets[rows].double(), self._features.take(rows).weights).sum()
         solved = self._ops.ridge_solve(*kept.covariances(scale), path)
         weights = solved.transpose(1, 2).flatten(2)  # [cells, width, penalties · k]
         gram, cross = held.covariances(scale)
         scatter = (weights * (gram @ weights - 2 * cross.repeat(1, 1, steps))).sum(1)
         (kept_x, kept_y), (held_x, held_y) = kept.means(), held.means()
         bias = (weights * (held_x - kept_x) * scale[..., None]).sum(1) - (held_y - kept_y).repeat(steps)
-        return (scatter + bias.square()).unflatten(1, (steps, -1)).sum(2).nan_to_num(torch.inf)
+        return (scatter + bias.square()).unflatten(1, (steps, -1)).sum(2).nan_to_num(torch.inf) + variance
 
     def solve(self, l2: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The coefficients, the intercepts, and for each cell whether they are accurate."""
@@ -210,16 +284,16 @@ class DualSystem:
         self, ops: Operations, features: Features, centre: Tensor, targets: Tensor, row_sets: tuple[Tensor, ...]
     ) -> None:
         self._ops, self._features, self._targets, self._row_sets = ops, features, targets.double(), row_sets
-        self._scale = features.inverse_deviation(features.variances(ops, centre))
-        design = Design.empty(features.cells, len(targets), features.width, centre.dtype, centre.device)
-        ops.standardise(features.values, features.rows, centre, self._scale.to(centre.dtype), design)
-        self._mean = weighted_mean(design.values, features.weights, axis=1)[:, None]
-        self._rows = design.values.sub_(self._mean)
-        self._products = batched_product(self._rows, self._rows.mT)
+        self._standard = StandardRows.of(ops, features, centre, centre.dtype)
+        self._rows = self._standard.values
+        self._products = row_products(self._rows)
 
-    def held_out_excess(self, path: Tensor) -> Tensor:
-        kept, held = self._row_sets
-        weights, held_weights = (self._features.take(rows).weights for rows in self._row_sets)
+    def span(self) -> Span:
+        return Span.of_gram(self._products)
+
+    def held_out_error(self, place: int, path: Tensor) -> Tensor:
+        kept, held = torch.cat(self._row_sets[:place] + self._row_sets[place + 1 :]), self._row_sets[place]
+        weights, held_weights = (self._features.take(rows).weights for rows in (kept, held))
         products, roots = self._products[:, :, kept].double(), self._roots(kept)
         products -= weighted_mean(products[:, kept], weights, axis=1)[:, None]
         products -= weighted_mean(products, weights, axis=2)[..., None]
@@ -229,7 +303,7 @@ class DualSystem:
         shares = self._ops.ridge_solve(products[:, kept].mul_(roots), sides, path)
         predicted = (products[:, held] @ shares.transpose(1, 2).flatten(2)).unflatten(2, (path.shape[1], -1))
         errors = weighted_mean((predicted - targets[held, None]).square(), held_weights, axis=1).sum(2)
-        return (errors - weighted_variance(targets[held], held_weights).sum()).nan_to_num(torch.inf)
+        return errors.nan_to_num(torch.inf)
 
     def solve(self, l2: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         (cells, count, _), roots = self._rows.shape, self._roots(slice(None))
@@ -246,7 +320,7 @@ class DualSystem:
         matrix = (self._products + 1).mul_((roots * roots.T / count).to(self._products.dtype))
         shares, accurate = refined_solution(matrix, l2, sides, residual)
         found = weights(shares).double()
-        return found * self._scale[:, None], target_mean - (found * self._mean).sum(2), accurate
+        return *self._standard.probe(found, target_mean), accurate
 
     def _roots(self, rows: Tensor | slice) -> Tensor:
         """[rows, 1], with a mean square of 1."""

@@ -1,6 +1,7 @@
 """Multinomial logistic probes for every cell.
 
-Under `l2="auto"`, each cell moves along a path of penalties, a decade at a time, while that pays.
+Few rows go to the solver in few_rows.py, and the rest to L-BFGS. There, under `l2="auto"`, each cell moves along a path
+of penalties, a decade at a time, while that pays on a held-out fifth of the rows.
 """
 
 from collections.abc import Iterator
@@ -10,12 +11,23 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from lingprobe.linear.grid import VALIDATION_SHARE, Features, ProbeGrid, SolverSettings, hold_out, weighted_mean
+from lingprobe.linear.few_rows import fit_few_rows
+from lingprobe.linear.folds import cross_validates
+from lingprobe.linear.grid import (
+    TOLERANCE,
+    VALIDATION_SHARE,
+    Features,
+    ProbeGrid,
+    SolverSettings,
+    hold_out,
+    near_accuracy,
+    weighted_mean,
+)
 from lingprobe.linear.lbfgs import LabelledRows, SoftmaxProblem, Solution, minimize, sample_size
+from lingprobe.linear.span import gram_pays
 from lingprobe.utils.devices import operations_for
 from lingprobe_kernels import HOST, Design, Operations, full_precision, in_parts_that_fit
 
-TOLERANCE = 1e-4
 # Under a weaker penalty the weights can grow until 16-bit features stall the optimiser.
 _MIN_L2_FOR_16_BITS = 1e-5
 _MAX_ROUNDING_GAP = TOLERANCE / 5
@@ -24,7 +36,6 @@ _PATH = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 _FIRST = _PATH.index(1e-2)
 _LOOSE_TOLERANCE = 2e-2  # near enough to the optimum to be scored, and to start the final fit from
 _GAIN_WORTH_A_STEP = 2e-4
-_MARGIN_SHARPNESS = 10.0
 _LOG_LOSS_WEIGHT = 2.0
 
 
@@ -43,7 +54,33 @@ def fit_softmax(
     device = labels.device
     ops = operations_for(settings.backend, device)
     penalties = settings.fixed_penalties(features.cells, device) if penalties is None else penalties
-    second_half = labels[:0].bool()
+    if not in_the_span(len(labels), features.width, classes, penalties is None, device):
+        return _fit_by_lbfgs(ops, features, labels, classes, groups, settings, penalties)
+    with full_precision(device):
+        grid = fit_few_rows(ops, features, labels, classes, groups, settings, penalties)
+    for cells in _runs((~grid.converged).nonzero()[:, 0].tolist()):
+        again = features.select(cells), labels, classes, groups, replace(settings, validate=False), grid.l2[cells]
+        grid.overwrite(cells, replace(_fit_by_lbfgs(ops, *again), validation=grid.validation[cells].clone()))
+    return grid
+
+
+def in_the_span(rows: int, width: int, classes: int, searches: bool, device: torch.device) -> bool:
+    """Whether the solver for few rows takes this shape, with a search for the penalty or without."""
+    if searches:
+        return cross_validates(rows, width, classes)
+    return rows < width and gram_pays(rows, width, classes, searches, device)
+
+
+def _fit_by_lbfgs(
+    ops: Operations,
+    features: Features,
+    labels: Tensor,
+    classes: int,
+    groups: Tensor,
+    settings: SolverSettings,
+    penalties: Tensor | None,
+) -> ProbeGrid:
+    device, second_half = labels.device, labels[:0].bool()
     if penalties is None or settings.validate:
         kept, held = hold_out(groups, VALIDATION_SHARE, settings.seed)
         order = torch.cat([kept, held]).to(device)
@@ -186,13 +223,9 @@ def _peak(scores: Tensor, path: Tensor) -> Tensor:
 
 
 def _row_scores(margins: Tensor) -> Tensor:
-    """Accuracy, with near misses and narrow wins counted in part, which makes it far less noisy.
+    """Log-loss alone prefers penalties that cost accuracy.
 
-    Log-loss alone prefers penalties that cost accuracy. It counts in proportion to accuracy's sampling
-    error, and so decides where accuracy is flat or the rows are few.
+    It counts in proportion to accuracy's sampling error, and so decides where accuracy is flat.
     """
     log_likelihood = torch.nn.functional.logsigmoid(margins).clamp_min(-10)
-    # A strong penalty shrinks every margin, which alone must not count against it.
-    typical = margins.abs().mean(1, keepdim=True).clamp(1e-12, 1)
-    near_accuracy = (margins * (_MARGIN_SHARPNESS / typical)).sigmoid()
-    return near_accuracy.add_(log_likelihood, alpha=_LOG_LOSS_WEIGHT / margins.shape[1] ** 0.5)
+    return near_accuracy(margins).add_(log_likelihood, alpha=_LOG_LOSS_WEIGHT / margins.shape[1] ** 0.5)

@@ -1,0 +1,125 @@
+"""Softmax probes in the span of the rows: with a cross-validated penalty, or where a Gram matrix is the quicker way."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lingprobe.linear.conjugate import CrossEntropy, Fits, Tolerance, minimize
+from lingprobe.linear.cross_validation import Judge, cross_validate
+from lingprobe.linear.folds import FOLDS, assign_folds, membership, row_shares
+from lingprobe.linear.grid import (
+    TOLERANCE,
+    VALIDATION_SHARE,
+    Features,
+    ProbeGrid,
+    SolverSettings,
+    hold_out,
+    near_accuracy,
+)
+from lingprobe.linear.span import Span, StandardRows, gram_pays, span_bytes
+from lingprobe_kernels import Operations, in_parts_that_fit, times_transposed
+
+_TOLERANCE = Tolerance(share=2e-2, least=TOLERANCE / 100, most=TOLERANCE, is_strict=True)
+# A cell that needs more is better served by L-BFGS.
+_MAX_ITER = 250
+# Outputs that are off by e cost the objective at most e²/4.
+_MAX_SQUARED_ERROR = TOLERANCE / 2
+_STRONGEST = 1
+_LOG_LOSS_SHARE = 1 / 7
+_NEGLIGIBLE_STANDARD_ERRORS = 0.35
+
+
+def fit_few_rows(
+    ops: Operations,
+    features: Features,
+    labels: Tensor,
+    classes: int,
+    groups: Tensor,
+    settings: SolverSettings,
+    penalties: Tensor | None,
+) -> ProbeGrid:
+    """As `fit_softmax`. A cell that is too ill-conditioned for this solver comes back unconverged."""
+    count, device, dtype = len(labels), labels.device, torch.promote_types(ops.feature_dtype, torch.float32)
+    held_out = None
+    if penalties is None:
+        held_out = membership(assign_folds(groups, settings.seed, labels)).to(device)
+    elif settings.validate:
+        held = hold_out(groups, VALIDATION_SHARE, settings.seed)[1].to(device)
+        held_out = torch.zeros_like(labels, dtype=torch.bool).index_fill_(0, held, True)[None]
+    loss, as_gram = (
+        CrossEntropy.of(labels, classes, dtype),
+        gram_pays(count, features.width, classes, penalties is None, device),
+    )
+    job = _Job(ops, loss, row_shares(features), held_out, as_gram, min(settings.max_iter, _MAX_ITER))
+    size = features.group_size(bytes_per_cell(count, features.width, classes, penalties is None, dtype, device))
+
+    def fit_group(cells: slice) -> ProbeGrid:
+        return job.fit(features.select(cells), None if penalties is None else penalties[cells])
+
+    return ProbeGrid.join(list(in_parts_that_fit(features.cells, size, fit_group)))
+
+
+def bytes_per_cell(
+    rows: int, width: int, classes: int, searches: bool, dtype: torch.dtype, device: torch.device
+) -> int:
+    columns = (FOLDS if searches else 2) * (1 if classes == 2 else classes)
+    return span_bytes(rows, width, columns, gram_pays(rows, width, classes, searches, device), dtype)
+
+
+@dataclass(frozen=True)
+class _Job:
+    ops: Operations
+    loss: CrossEntropy
+    row_weights: Tensor  # fp64, summing to 1
+    held_out: Tensor | None  # [folds, rows]; a single one where the penalty is only to be scored
+    as_gram: bool
+    max_iter: int
+
+    def fit(self, features: Features, l2: Tensor | None) -> ProbeGrid:
+        loss, held_out, dtype = self.loss, self.held_out, self.loss.truth.dtype
+        rows = StandardRows.of(self.ops, features, features.centre(), dtype)
+        span, shares = Span.of(rows.values, self.as_gram), self.row_weights[None]
+        if l2 is None and held_out is not None:
+            judge = Judge(_STRONGEST, self._measure, partial(_in_noise, rows=len(features.rows)))
+            l2, validation, fits = cross_validate(span, loss, judge, held_out, self.row_weights)
+            minimize(span, loss, shares[:, None].to(dtype), l2, fits, _TOLERANCE, self.max_iter)
+        else:
+            assert l2 is not None
+            shares = shares if held_out is None else torch.cat([shares, ~held_out * shares])
+            shares = (shares / shares.sum(1, keepdim=True))[:, None].to(dtype)
+            fits, validation = Fits.without_features(span, loss, shares), torch.full_like(l2, torch.nan)
+            minimize(span, loss, shares, l2, fits, _TOLERANCE, self.max_iter)
+            if held_out is not None:
+                scored = held_out[0] * self.row_weights
+                validation = self._measure(fits.outputs[:, 0, 1])[1].double() @ (scored / scored.sum())
+        weights, intercepts = fits.weights[:, 0, 0], fits.intercepts[:, 0, 0]
+        weights = weights @ rows.values if self.as_gram else weights
+        # The outputs were only ever updated, through rounded products. Are they still those of the weights?
+        errors = (times_transposed(weights, rows.values) + intercepts - fits.outputs[:, 0, 0]).square_().sum(1)
+        converged = ~fits.running[:, 0, 0, 0, 0] & (errors.double() @ self.row_weights < _MAX_SQUARED_ERROR)
+        if loss.is_binary:
+            weights, intercepts = (torch.cat([-own, own], dim=1) / 2 for own in (weights, intercepts))
+        coef, intercept = (own.to(rows.centre.dtype) for own in rows.probe(weights, intercepts[..., 0]))
+        return ProbeGrid(rows.centre, coef, intercept, l2, fits.iterations[:, 0, 0, 0, 0], converged, validation)
+
+    def _measure(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's loss, and whether it is right. Log-loss alone prefers penalties that cost accuracy."""
+        truth = self.loss.truth
+        if self.loss.is_binary:
+            margins = outputs[..., 0, :] * (2 * truth[0] - 1)
+            log_likelihood = torch.nn.functional.logsigmoid(margins)
+            right = (outputs[..., 0, :] > 0) == truth[0]
+        else:
+            own = (outputs * truth).sum(-2)
+            margins = own - outputs.masked_fill(truth > 0, -torch.inf).amax(-2)
+            log_likelihood, right = own - outputs.logsumexp(-2), margins > 0
+        return torch.lerp(1 - near_accuracy(margins), -log_likelihood.clamp_min(-10), _LOG_LOSS_SHARE), right
+
+
+def _in_noise(losses: Tensor, rows: int) -> Tensor:
+    """They are close to error rates, whose variance is about their size over the number of rows."""
+    return losses / (_NEGLIGIBLE_STANDARD_ERRORS * ((losses.amin(-1, keepdim=True) + 0.01) / rows).sqrt())
