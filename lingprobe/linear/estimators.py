@@ -126,7 +126,7 @@ class SoftmaxProbe(ClassifierMixin, GridProbe):
     """One multinomial logistic regression for each cell of `X`, [rows, *grid, width].
 
     Each minimises mean cross-entropy + l2/2 · ‖W‖² on standardised features, to within 1e-4.
-    `l2="auto"` picks each cell's penalty on a fifth of the rows, drawn by `random_state`.
+    `l2="auto"` picks each cell's penalty on five folds of few rows, or a fifth of many, drawn by `random_state`.
     `class_weight` multiplies the rows' weights: by label, or "balanced" to make all classes count alike.
 
     After `fit`: `coef_` [*grid, classes, width] and `intercept_` [*grid, classes], in the units of `X`;
@@ -227,7 +227,7 @@ class RidgeProbe(MultiOutputMixin, RegressorMixin, GridProbe):
     """One ridge regression for each cell of `X`, [rows, *grid, width]; `y` is [rows] or [rows, k].
 
     Each minimises mean squared error / 2 + l2/2 · ‖w‖² on standardised features.
-    `l2="auto"` picks each cell's penalty on a fifth of the rows, drawn by `random_state`.
+    `l2="auto"` picks each cell's penalty on five folds of few rows, or a fifth of many, drawn by `random_state`.
 
     After `fit`: `coef_` [*grid, width] or [*grid, k, width] and `intercept_`, in the units of `X`;
     and `l2_`, `n_iter_` and `converged_`, each [*grid].

@@ -61,12 +61,23 @@ def test_an_iteration_takes_few_operations_and_hardly_waits(pretend, quickly, mo
             return minimize(*arguments)
 
     monkeypatch.setattr(softmax, "minimize", counted)
-    X, labels = problem(width=width)
+    X, labels = problem(rows=width + 54, width=width)
     assert_softmax_optimal(X, labels, SoftmaxProbe(1e-3).fit(X, labels))
     iterations = runs[0].kernels["_propose"]
     assert runs[0].launches + runs[0].replayed_launches <= 40 * iterations
     assert runs[0].launches + runs[0].graph_replays <= 4 * iterations
     assert runs[0].syncs <= 0.25 * iterations
+
+
+@pytest.mark.parametrize("l2", ["auto", 0.01])
+def test_few_rows_reach_the_optimum_and_seldom_wait(pretend, quickly, l2):
+    X, labels = problem(rows=140, width=200)
+    with pretend.counting() as counts, torch.device("cuda"):
+        classifier, regressor = SoftmaxProbe(l2).fit(X, labels), RidgeProbe(l2).fit(X, labels)
+    assert not counts.kernels["_propose"]
+    assert counts.syncs <= (90 if l2 == "auto" else 40)
+    assert_softmax_optimal(X, labels, classifier)
+    assert_ridge_optimal(X, labels, regressor)
 
 
 def test_a_long_run_replays_whole_cycles_and_stops_at_its_limit(pretend, quickly, monkeypatch):

@@ -83,7 +83,7 @@ def test_ridge_is_near_the_best_on_the_same_weighted_folds(rows, width):
 
     own = score(probes.l2.item())
     assert own > max(map(score, numpy.logspace(-3, 2, 6))) - 0.01
-    assert probes.validation.item() == pytest.approx(own, abs=0.02)
+    assert own - 0.05 < probes.validation.item() < own + 0.005  # lower where the folds disagree on the penalty
 
 
 @pytest.mark.parametrize("l2", ["auto", 1e-2, 1e-5])
