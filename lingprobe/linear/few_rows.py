@@ -21,7 +21,7 @@ from lingprobe.linear.grid import (
     near_accuracy,
 )
 from lingprobe.linear.span import Span, StandardRows, gram_pays, span_bytes
-from lingprobe_kernels import Operations, in_parts_that_fit, times_transposed
+from lingprobe_kernels import HOST, Operations, in_parts_that_fit, times_transposed
 
 _TOLERANCE = Tolerance(share=2e-2, least=TOLERANCE / 100, most=TOLERANCE, is_strict=True)
 # A cell that needs more is better served by L-BFGS.
@@ -54,8 +54,8 @@ def fit_few_rows(
         CrossEntropy.of(labels, classes, dtype),
         gram_pays(count, features.width, classes, penalties is None, device),
     )
-    job = _Job(ops, loss, row_shares(features), held_out, as_gram, min(settings.max_iter, _MAX_ITER))
-    size = features.group_size(bytes_per_cell(count, features.width, classes, penalties is None, dtype, device))
+    job = _Job(ops, loss, row_shares(features), held_out, as_gram, settings)
+    size = features.group_size(_bytes_per_cell(count, features.width, classes, penalties is None, dtype, device))
 
     def fit_group(cells: slice) -> ProbeGrid:
         return job.fit(features.select(cells), None if penalties is None else penalties[cells])
@@ -63,7 +63,17 @@ def fit_few_rows(
     return ProbeGrid.join(list(in_parts_that_fit(features.cells, size, fit_group)))
 
 
-def bytes_per_cell(
+def few_rows_scratch(ops: Operations, features: Features, classes: int, searches: bool, device: torch.device) -> int:
+    """As `softmax_scratch`, with the Gram matrices that tasks share."""
+    rows, dtype = len(features.rows), torch.promote_types(ops.feature_dtype, torch.float32)
+    per_cell = _bytes_per_cell(rows, features.width, classes, searches, dtype, device)
+    if device != HOST:
+        return per_cell
+    shared = features.cells * rows**2 * dtype.itemsize * gram_pays(rows, features.width, classes, searches, device)
+    return features.group_size(per_cell) * per_cell + shared
+
+
+def _bytes_per_cell(
     rows: int, width: int, classes: int, searches: bool, dtype: torch.dtype, device: torch.device
 ) -> int:
     columns = (FOLDS if searches else 2) * (1 if classes == 2 else classes)
@@ -77,22 +87,23 @@ class _Job:
     row_weights: Tensor  # fp64, summing to 1
     held_out: Tensor | None  # [folds, rows]; a single one where the penalty is only to be scored
     as_gram: bool
-    max_iter: int
+    settings: SolverSettings
 
     def fit(self, features: Features, l2: Tensor | None) -> ProbeGrid:
         loss, held_out, dtype = self.loss, self.held_out, self.loss.truth.dtype
         rows = StandardRows.of(self.ops, features, features.centre(), dtype)
-        span, shares = Span.of(rows.values, self.as_gram), self.row_weights[None]
+        span = Span.of(self.settings.gram(features, rows.values) if self.as_gram else rows.values, self.as_gram)
+        shares, max_iter = self.row_weights[None], min(self.settings.max_iter, _MAX_ITER)
         if l2 is None and held_out is not None:
             judge = Judge(_STRONGEST, self._measure, partial(_in_noise, rows=len(features.rows)))
             l2, validation, fits = cross_validate(span, loss, judge, held_out, self.row_weights)
-            minimize(span, loss, shares[:, None].to(dtype), l2, fits, _TOLERANCE, self.max_iter)
+            minimize(span, loss, shares[:, None].to(dtype), l2, fits, _TOLERANCE, max_iter)
         else:
             assert l2 is not None
             shares = shares if held_out is None else torch.cat([shares, ~held_out * shares])
             shares = (shares / shares.sum(1, keepdim=True))[:, None].to(dtype)
             fits, validation = Fits.without_features(span, loss, shares), torch.full_like(l2, torch.nan)
-            minimize(span, loss, shares, l2, fits, _TOLERANCE, self.max_iter)
+            minimize(span, loss, shares, l2, fits, _TOLERANCE, max_iter)
             if held_out is not None:
                 scored = held_out[0] * self.row_weights
                 validation = self._measure(fits.outputs[:, 0, 1])[1].double() @ (scored / scored.sum())

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from lingprobe import defaults
 from lingprobe.utils.devices import download_together, operations_for
 from lingprobe.utils.errors import InputError
-from lingprobe_kernels import HOST, Operations, centred_pieces, free_bytes, full_precision, piece_size
+from lingprobe_kernels import HOST, Operations, centred_pieces, free_bytes, full_precision, piece_size, row_products
 
 _CENTRE_ROWS = 15
 _MIN_BUDGET = 2**25
@@ -28,6 +28,32 @@ VALIDATION_SHARE = 0.2
 TOLERANCE = 1e-4  # how far above its minimum a converged objective may be
 
 
+class GramCache:
+    """Lets fits to the same rows of one grid, such as those of several label columns, share their Gram matrices.
+
+    The activations must not change while it is in use.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[int, tuple[Features, Tensor]] = {}
+
+    def products(self, features: "Features", standardised: Tensor) -> Tensor:
+        """Of each cell's standardised rows with each other. They must be left as they are."""
+        place = features.values.data_ptr()
+        if (found := self._kept.get(place)) and _are_same(found[0], features) and found[1].dtype == standardised.dtype:
+            return found[1]
+        if found or not standardised.is_cpu:  # a GPU's budget has room for one group's
+            self._kept.clear()
+        del found
+        self._kept[place] = features, row_products(standardised)
+        return self._kept[place][1]
+
+
+def _are_same(first: "Features", second: "Features") -> bool:
+    layouts = {(own.values.shape, own.values.stride(), own.values.dtype) for own in (first, second)}
+    return len(layouts) == 1 and first.weights is second.weights and torch.equal(first.rows, second.rows)
+
+
 @dataclass(frozen=True)
 class SolverSettings:
     l2: float | str = "auto"
@@ -35,6 +61,7 @@ class SolverSettings:
     seed: int = 0
     max_iter: int = defaults.MAX_ITER
     validate: bool = False  # score each cell on held-out training rows, even where l2 is not chosen on them
+    grams: GramCache | None = None
 
     def __post_init__(self) -> None:
         if not (self.l2 == "auto" if isinstance(self.l2, str) else _is_positive(self.l2)):
@@ -43,6 +70,9 @@ class SolverSettings:
             raise InputError(f"the iteration limit must be a positive whole number, not {self.max_iter!r}")
         if not (isinstance(self.seed, Integral) and 0 <= self.seed < 2**63):
             raise InputError(f"the seed must be a whole number from 0 to 2**63 - 1, not {self.seed!r}")
+
+    def gram(self, features: "Features", standardised: Tensor) -> Tensor:
+        return row_products(standardised) if self.grams is None else self.grams.products(features, standardised)
 
     def fixed_penalties(self, cells: int, device: torch.device) -> Tensor | None:
         return None if self.l2 == "auto" else torch.full((cells,), float(self.l2), dtype=torch.float64, device=device)

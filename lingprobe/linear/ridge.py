@@ -76,7 +76,7 @@ def fit_ridge(
 
     def fit(cells: slice, dtype: torch.dtype) -> ProbeGrid:
         l2 = None if penalties is None else penalties[cells]
-        return _fit(ops, features.select(cells), targets.double(), row_sets, held_out, l2, dtype)
+        return _fit(ops, settings, features.select(cells), targets.double(), row_sets, held_out, l2, dtype)
 
     def fit_group(cells: slice) -> ProbeGrid:
         grid = fit(cells, features.dtype)
@@ -84,9 +84,7 @@ def fit_ridge(
             grid.overwrite(slice(cell, cell + 1), fit(slice(cells.start + cell, cells.start + cell + 1), torch.float64))
         return grid
 
-    shape = len(targets), features.width, targets.shape[1]
-    weighted_copy = 0 if features.weights is None else 2 * len(targets) * features.width * features.dtype.itemsize
-    size = features.group_size(bytes_per_cell(*shape, penalties is None, features.dtype, device) + weighted_copy)
+    size = features.group_size(_bytes_per_cell(features, targets.shape[1], penalties is None, device))
     with full_precision(device):
         grid = ProbeGrid.join(list(in_parts_that_fit(features.cells, size, fit_group)))
     if not grid.coef.isfinite().all():
@@ -96,6 +94,7 @@ def fit_ridge(
 
 def _fit(
     ops: Operations,
+    settings: SolverSettings,
     features: Features,
     targets: Tensor,
     row_sets: tuple[Tensor, ...],
@@ -110,7 +109,8 @@ def _fit(
     centre, target_centre = features.centre().to(dtype), weighted_mean(targets, features.weights)
     unit = (targets - target_centre).abs().max().clamp_min(torch.finfo(targets.dtype).tiny)
     targets = ((targets - target_centre) / unit).to(dtype)
-    system = (DualSystem if len(targets) < features.width else PrimalSystem)(ops, features, centre, targets, row_sets)
+    given = ops, features, centre, targets, row_sets
+    system = DualSystem(*given, settings) if len(targets) < features.width else PrimalSystem(*given)
     path = unit.new_tensor(_PATH).expand(features.cells, -1) if l2 is None else l2[:, None]
     l2, validation = path[:, 0], unit.new_full((features.cells,), torch.nan)
     if held_out is not None:
@@ -164,17 +164,26 @@ def _in_noise(errors: Tensor, rows: int) -> Tensor:
     return errors.clamp_min(_LEAST_ERROR).log() * (rows**0.5 / _NEGLIGIBLE_STANDARD_ERRORS)
 
 
-def bytes_per_cell(
-    rows: int, width: int, targets: int, searches: bool, dtype: torch.dtype, device: torch.device
-) -> int:
-    side, numbers = min(rows, width), 8 * 4 * len(_PATH) * targets * width
+def ridge_scratch(features: Features, targets: int, settings: SolverSettings, device: torch.device) -> int:
+    """The bytes that a fit takes beside features of this shape. On a GPU it can make do with one cell at a time."""
+    rows, per_cell = len(features.rows), _bytes_per_cell(features, targets, settings.l2 == "auto", device)
+    if device != HOST:
+        return per_cell
+    shared = features.cells * rows**2 * features.dtype.itemsize * (rows < features.width)
+    return features.group_size(per_cell) * per_cell + shared
+
+
+def _bytes_per_cell(features: Features, targets: int, searches: bool, device: torch.device) -> int:
+    rows, width, dtype = len(features.rows), features.width, features.dtype
+    weighted_copy = 0 if features.weights is None else 2 * rows * width * dtype.itemsize
+    common = 8 * 4 * len(_PATH) * targets * width + weighted_copy
     folded = searches and cross_validates(rows, width, targets)
     if folded and _iterates(rows, width):
         as_gram = rows < width or gram_pays(rows, width, targets, True, device)
-        return span_bytes(rows, width, FOLDS * targets, as_gram, dtype) + 24 * side**2 + numbers
+        return span_bytes(rows, width, FOLDS * targets, as_gram, dtype) + 24 * min(rows, width) ** 2 + common
     if rows < width:
-        return dtype.itemsize * rows * width + 56 * rows**2 + numbers
-    return 8 * (8 + FOLDS * folded) * width**2 + numbers
+        return dtype.itemsize * rows * width + 56 * rows**2 + common
+    return 8 * (8 + FOLDS * folded) * width**2 + common
 
 
 @dataclass(frozen=True)
@@ -228,7 +237,8 @@ class PrimalSystem:
 
     def span(self) -> Span:
         rows = StandardRows.of(self._ops, self._features, self._centre, self._centre.dtype).values
-        return Span.of(rows, gram_pays(*rows.shape[1:], self._targets.shape[1], True, rows.device))
+        as_gram = gram_pays(rows.shape[1], rows.shape[2], self._targets.shape[1], True, rows.device)
+        return Span.of(row_products(rows) if as_gram else rows, as_gram)
 
     def held_out_error(self, place: int, path: Tensor) -> Tensor:
         """On one set of rows, of fits to the others, for each cell and penalty. The rows' moments give it exactly."""
@@ -281,15 +291,21 @@ class DualSystem:
     """Answers what `PrimalSystem` does. A weighted row enters the system times the root of its weight."""
 
     def __init__(
-        self, ops: Operations, features: Features, centre: Tensor, targets: Tensor, row_sets: tuple[Tensor, ...]
+        self,
+        ops: Operations,
+        features: Features,
+        centre: Tensor,
+        targets: Tensor,
+        row_sets: tuple[Tensor, ...],
+        settings: SolverSettings,
     ) -> None:
         self._ops, self._features, self._targets, self._row_sets = ops, features, targets.double(), row_sets
         self._standard = StandardRows.of(ops, features, centre, centre.dtype)
         self._rows = self._standard.values
-        self._products = row_products(self._rows)
+        self._products = settings.gram(features, self._rows)
 
     def span(self) -> Span:
-        return Span.of_gram(self._products)
+        return Span.of(self._products, True)
 
     def held_out_error(self, place: int, path: Tensor) -> Tensor:
         kept, held = torch.cat(self._row_sets[:place] + self._row_sets[place + 1 :]), self._row_sets[place]

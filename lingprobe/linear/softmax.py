@@ -11,7 +11,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from lingprobe.linear.few_rows import fit_few_rows
+from lingprobe.linear.few_rows import few_rows_scratch, fit_few_rows
 from lingprobe.linear.folds import cross_validates
 from lingprobe.linear.grid import (
     TOLERANCE,
@@ -38,6 +38,9 @@ _LOOSE_TOLERANCE = 2e-2  # near enough to the optimum to be scored, and to start
 _GAIN_WORTH_A_STEP = 2e-4
 _LOG_LOSS_WEIGHT = 2.0
 
+_WEIGHT_COPIES = 40  # L-BFGS's history, and its other vectors
+_PER_ROW = 40  # bytes, for each cell
+
 
 def fit_softmax(
     features: Features,
@@ -54,7 +57,7 @@ def fit_softmax(
     device = labels.device
     ops = operations_for(settings.backend, device)
     penalties = settings.fixed_penalties(features.cells, device) if penalties is None else penalties
-    if not in_the_span(len(labels), features.width, classes, penalties is None, device):
+    if not _in_the_span(len(labels), features.width, classes, penalties is None, device):
         return _fit_by_lbfgs(ops, features, labels, classes, groups, settings, penalties)
     with full_precision(device):
         grid = fit_few_rows(ops, features, labels, classes, groups, settings, penalties)
@@ -64,7 +67,22 @@ def fit_softmax(
     return grid
 
 
-def in_the_span(rows: int, width: int, classes: int, searches: bool, device: torch.device) -> bool:
+def softmax_scratch(features: Features, classes: int, settings: SolverSettings, device: torch.device) -> int:
+    """The bytes that a fit takes beside features of this shape. On a GPU it can make do with one cell at a time."""
+    ops, rows, width = operations_for(settings.backend, device), len(features.rows), features.width
+    is_weak = settings.l2 != "auto" and float(settings.l2) < _MIN_L2_FOR_16_BITS
+    dtype = torch.promote_types(ops.feature_dtype, torch.float32) if is_weak else ops.feature_dtype
+    group = features.group_size(_bytes_per_cell(rows, width, classes, dtype)) if device == HOST else 1
+    matrices = 4 * (sample_size(rows, width, classes) * (5 * width + classes) + _WEIGHT_COPIES * classes * width)
+    needs = [group * (rows * (width * dtype.itemsize + _PER_ROW) + matrices)]
+    # Controls take the penalties that a search has found.
+    for searches in {settings.l2 == "auto", False}:
+        if _in_the_span(rows, width, classes, searches, device):
+            needs.append(few_rows_scratch(ops, features, classes, searches, device))
+    return max(needs)
+
+
+def _in_the_span(rows: int, width: int, classes: int, searches: bool, device: torch.device) -> bool:
     """Whether the solver for few rows takes this shape, with a search for the penalty or without."""
     if searches:
         return cross_validates(rows, width, classes)
@@ -156,7 +174,7 @@ def _runs(numbers: list[int]) -> Iterator[slice]:
 
 def _bytes_per_cell(rows: int, width: int, classes: int, dtype: torch.dtype) -> int:
     sample = sample_size(rows, width, classes) * (3 * width + classes)
-    solver = (3 * min(width, 256) + 40 * classes) * width
+    solver = (3 * min(width, 256) + _WEIGHT_COPIES * classes) * width
     return rows * width * dtype.itemsize + (sample + solver) * max(dtype.itemsize, 4)
 
 

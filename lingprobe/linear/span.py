@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lingprobe.linear.grid import Features, PerCell, weighted_mean
-from lingprobe_kernels import Design, Operations, batched_product, one_thread, row_products, times_transposed
+from lingprobe_kernels import Design, Operations, batched_product, one_thread, times_transposed
 
 # CUDA decomposes a whole batch of matrices in one launch only up to this size.
 RANK = 32
@@ -76,27 +76,19 @@ class Span(PerCell):
     moments: Tensor  # [cells, 2 · rank + 1, rows]: the rows' coordinates on those axes, their squares, and 1
 
     @classmethod
-    def of(cls, rows: Tensor, as_gram: bool) -> Span:
-        return cls.of_gram(row_products(rows)) if as_gram else cls._with_axes(rows, False)
-
-    @classmethod
-    def of_gram(cls, products: Tensor) -> Span:
-        return cls._with_axes(products, True)
-
-    @classmethod
-    def _with_axes(cls, matrix: Tensor, as_gram: bool) -> Span:
+    def of(cls, matrix: Tensor, is_gram: bool) -> Span:
         """One step of subspace iteration, from a few of the rows. No label has a part in it."""
         cells, count, width = matrix.shape
         rank = min(RANK, count, width)
         few = matrix[:, None, : count // rank * rank : count // rank]
-        bare = cls(matrix, as_gram, matrix.new_empty(cells), matrix.new_empty(cells))
-        axes = _orthonormal(bare.combination(_orthonormal(few if as_gram else bare.outputs(few))))
+        bare = cls(matrix, is_gram, matrix.new_empty(cells), matrix.new_empty(cells))
+        axes = _orthonormal(bare.combination(_orthonormal(few if is_gram else bare.outputs(few))))
         outputs = bare.outputs(axes)
         with one_thread():
             turn = torch.linalg.eigh(_lifted(outputs @ outputs.mT)).eigenvectors.mT
         outputs = (turn @ outputs)[:, 0]
         moments = torch.cat([outputs, outputs.square(), torch.ones_like(outputs[:, :1])], dim=1)
-        return cls(matrix, as_gram, turn @ axes, moments)
+        return cls(matrix, is_gram, turn @ axes, moments)
 
     def zeros(self, *shape: int) -> Tensor:
         return self.axes.new_zeros(*self.axes.shape[:2], *shape, self.axes.shape[3])

@@ -11,8 +11,9 @@ from sklearn.metrics import r2_score
 from sklearn.preprocessing import StandardScaler
 
 from lingprobe import RidgeProbe, SoftmaxProbe
+from lingprobe.linear import grid
 from lingprobe.linear.folds import assign_folds
-from lingprobe.linear.grid import Features, SolverSettings
+from lingprobe.linear.grid import Features, GramCache, SolverSettings
 from lingprobe.linear.ridge import fit_ridge
 from lingprobe.linear.softmax import fit_softmax
 
@@ -94,6 +95,23 @@ def test_wide_cells_with_outliers_and_repeated_rows_reach_the_optimum(classes, l
     X[::20, 1] *= 100
     X[:, 3] = X[torch.arange(60) % 7, 3]
     assert_softmax_optimal(X, labels, SoftmaxProbe(l2).fit(X, labels))
+
+
+def test_label_columns_share_a_gram_matrix_only_for_the_same_rows(monkeypatch):
+    (X, labels), made, multiply = activations(60, 150), [], grid.row_products
+    monkeypatch.setattr(grid, "row_products", lambda rows: made.append(1) or multiply(rows))
+
+    def fit_all(settings):
+        return [
+            fit_softmax(Features(X, torch.arange(50)), labels[:50], 2, torch.arange(50), settings),
+            fit_softmax(Features(X, torch.arange(50)), torch.arange(50) % 3, 3, torch.arange(50), settings),
+            fit_ridge(Features(X, torch.arange(50)), X[:50, 0, :1].double(), torch.arange(50), settings),
+            fit_softmax(Features(X, torch.arange(10, 60)), labels[:50], 2, torch.arange(50), settings),
+        ]
+
+    shared = fit_all(SolverSettings(grams=GramCache()))
+    assert len(made) == 2
+    assert all(own.coef.equal(alone.coef) for own, alone in zip(shared, fit_all(SolverSettings()), strict=True))
 
 
 def test_constant_features_score_about_the_majority():
