@@ -1,6 +1,5 @@
 """`fit_probe` and `perturb_past`, for code written against ling_probe.py and run_pplm.py."""
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,8 +10,11 @@ import torch
 from torch import Tensor
 
 from lingprobe.decoding import Step
-from lingprobe.decoding.decoder import FusedDecoder
+from lingprobe.decoding.base import ModelDecoder
+from lingprobe.decoding.general import GeneralDecoder, read_entries, store_entries
 from lingprobe.decoding.kv_cache import KVCache
+from lingprobe.decoding.model import make_decoder
+from lingprobe.decoding.past import attention_layers, mapped, set_parts
 from lingprobe.models.working_copy import model_state
 from lingprobe.steering.attributes import Attributes, EncodedEntry
 from lingprobe.steering.methods import Plain
@@ -24,7 +26,7 @@ from lingprobe_kernels import HOST, full_precision
 
 _BAGS, _HEAD = 1, 2  # the bits of loss_type
 # Preparing a model takes as long as many calls. Each is kept while the model lives and is unchanged.
-_decoders: WeakKeyDictionary[Any, tuple[object, FusedDecoder]] = WeakKeyDictionary()
+_decoders: WeakKeyDictionary[Any, tuple[object, ModelDecoder]] = WeakKeyDictionary()
 
 
 def fit_probe(
@@ -87,6 +89,8 @@ def perturb_past(
         raise InputError("a head needs classifier, class_label, unpert_past and accumulated_hidden")
     with torch.inference_mode(False), torch.no_grad(), full_precision(model.device):
         decoder, tokens = _decoder(model), last.flatten()
+        longest = _length(decoder, unpert_past, horizon_length) + horizon_length if loss_type & _HEAD else 0
+        decoder = decoder.for_length(max(_length(decoder, past, 1) + 1, longest))
         cache = _own_copy(decoder, past, len(tokens), 1)
         in_its_dtype = partial(_classify, classifier, model.dtype) if loss_type & _HEAD else None
         bags = _bags(one_hot_bows_vectors, decoder) if loss_type & _BAGS else []
@@ -110,12 +114,12 @@ def perturb_past(
         return _like(past, cache), new_hidden, list(method.norms.squeeze(1)), losses
 
 
-def _decoder(model: Any) -> FusedDecoder:
+def _decoder(model: Any) -> ModelDecoder:
     # On a GPU the decoder shares every weight with the model, and so follows their values by itself.
     state = model_state(model, with_values=model.device == HOST)
     if model not in _decoders or _decoders[model][0] != state:
         _decoders.pop(model, None)  # before another takes as much memory
-        _decoders[model] = state, FusedDecoder(model, model.device, None, operations_for("auto", model.device))
+        _decoders[model] = state, make_decoder(model, model.device, None, operations_for("auto", model.device))
     return _decoders[model][1]
 
 
@@ -124,7 +128,7 @@ def _classify(classifier: Any, model_dtype: torch.dtype, hidden: Tensor) -> Tens
     return classifier(hidden.to(dtype)).float()
 
 
-def _bags(one_hots: Sequence[Tensor] | None, decoder: FusedDecoder) -> list[list[EncodedEntry]]:
+def _bags(one_hots: Sequence[Tensor] | None, decoder: ModelDecoder) -> list[list[EncodedEntry]]:
     if not one_hots or any(bag.shape[1:] != (decoder.vocabulary,) or not len(bag) for bag in one_hots):
         raise InputError(
             f"one_hot_bows_vectors must hold a [words, {decoder.vocabulary}] matrix for each bag, none empty"
@@ -132,29 +136,38 @@ def _bags(one_hots: Sequence[Tensor] | None, decoder: FusedDecoder) -> list[list
     return [[EncodedEntry((token,), [1.0]) for token in bag.amax(0).nonzero()[:, 0].tolist()] for bag in one_hots]
 
 
-def _own_copy(decoder: FusedDecoder, past: Any, rows: int, spare: int) -> KVCache:
-    if not hasattr(past, "layers"):
+def _length(decoder: ModelDecoder, past: Any, spare: int) -> int:
+    if not hasattr(past, "get_seq_length"):
         raise InputError(f"expected a transformers cache, not {type(past).__name__}")
-    if past.layers and len(past.layers) != decoder.layers:
-        raise InputError(f"the cache has {len(past.layers)} layers, but the model has {decoder.layers}")
-    length = int(past.get_seq_length())
+    layers = attention_layers(past)
+    if layers and list(layers) != decoder.cached_layers:
+        found, wanted = (max(own) + 1 for own in (layers, decoder.cached_layers))
+        raise InputError(f"the cache has {found} layers, but the model has {wanted}")
+    length = max((int(layer.get_seq_length()) for layer in layers.values()), default=0)
     if not length or length + spare > decoder.context:
         raise InputError(f"the cache must hold 1 to {decoder.context - spare} entries, not {length}")
-    decoder.require_own_output(length + spare)
+    return length
+
+
+def _own_copy(decoder: ModelDecoder, past: Any, rows: int, spare: int) -> KVCache:
+    length = _length(decoder, past, spare)
     cache = decoder.new_cache([length] * rows, length + spare)
-    for entries, layer in zip(cache.entries[..., :length, :], past.layers, strict=True):
-        if layer.keys.shape != entries.shape[1:]:
+    for layer, heads in zip(attention_layers(past).values(), decoder.kv_heads, strict=True):
+        held = min(layer.keys.shape[2], length) if layer.is_sliding else length
+        width = cache.entries.shape[5]  # a general decoder's layers may be narrower
+        shape = rows, heads, held, width if decoder.kind == "fused" else min(layer.keys.shape[3], width)
+        if layer.keys.shape != shape:
             raise InputError(
-                f"expected cache layers of shape {tuple(entries.shape[1:])}, not {tuple(layer.keys.shape)}; "
-                "use a plain DynamicCache(), which evicts nothing, and one last token for each of its rows"
+                f"expected cache layers of shape {shape}, not {tuple(layer.keys.shape)}; "
+                "use the model's own DynamicCache, and one last token for each of its rows"
             )
-        entries[0], entries[1] = layer.keys, layer.values
+    store_entries(cache, torch.arange(rows, device=decoder.device), past)
+    if isinstance(decoder, GeneralDecoder):
+        decoder.adopt(cache, past, length)
     return cache
 
 
 def _like(past: Any, cache: KVCache) -> Any:
-    result = copy.copy(past)
-    result.layers = [copy.copy(layer) for layer in past.layers]
-    for layer, entries in zip(result.layers, cache.entries[..., :-1, :], strict=True):
-        layer.keys, layer.values = entries.to(layer.keys.dtype)
+    result = mapped(past, Tensor.clone)
+    set_parts(result, read_entries(cache, torch.arange(len(cache.lengths), device=cache.lengths.device), past))
     return result

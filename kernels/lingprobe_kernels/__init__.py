@@ -2,7 +2,7 @@
 
 from lingprobe_kernels.backends import BACKENDS, BackendError, Operations, operations
 from lingprobe_kernels.blocks.reference import Norm
-from lingprobe_kernels.cache_attention.reference import Scoring, attend
+from lingprobe_kernels.cache_attention.reference import Scoring, attend, window_positions
 from lingprobe_kernels.cpu.op_graph import OpGraph
 from lingprobe_kernels.cpu.openmp import one_thread, shared_by_threads
 from lingprobe_kernels.cuda_graph import CudaGraphs
@@ -49,4 +49,5 @@ __all__ = [
     "solved",
     "times_transposed",
     "widest_float",
+    "window_positions",
 ]

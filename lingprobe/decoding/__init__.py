@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lingprobe.decoding.kv_cache import KVCache, WindowGradient
+from lingprobe.decoding.shift import Shift
 from lingprobe_kernels import Operations
 
 
@@ -20,24 +21,24 @@ class Step(NamedTuple):
 
 
 class Decoder(Protocol):
-    """All that the generation loop and the steering methods may ask of a model. `decoder.FusedDecoder` is one."""
+    """All that the generation loop and the steering methods may ask of a model."""
 
     device: torch.device
     vocabulary: int
     operations: Operations  # the back end
-    is_customised: bool  # a step runs code of the user's own, and so cannot be replayed
+    can_replay: bool  # a step makes the same calls each time, on fixed buffers
 
     def cache_bytes(self, entries: int) -> int:
         """What so many entries of one row take, over all layers."""
 
-    def new_cache(self, lengths: list[int], capacity: int) -> KVCache:
-        """Zeros, with a row for each of `lengths`."""
+    def new_cache(self, lengths: list[int], capacity: int, shift: Shift | None = None) -> KVCache:
+        """Zeros, with a row for each of `lengths`. Every pass over these rows applies `shift`."""
 
     def prefill(self, cache: KVCache, contexts: list[list[int]]) -> Tensor:
         """Fill each row from all its tokens but the last. Returns the sum of their final states, [rows, width]."""
 
     def step(self, tokens: Tensor, cache: KVCache, window: WindowGradient | None = None) -> Step:
-        """Run each row's next token, [rows]. Its entry is stored, but `cache.lengths` is the caller's to advance.
+        """Run each row's next token, [rows]. Its entry is stored, but counts only after `cache.advance()`.
 
         With a `window`, `window.fill` on the result gives the gradient on the cache.
         """

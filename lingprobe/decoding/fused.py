@@ -1,4 +1,4 @@
-"""The quicker parts that `FusedDecoder` runs in place of a model's own: fused blocks, linear maps and GELUs.
+"""The fused blocks that `FusedDecoder` runs in place of a model's own, on the Triton back end.
 
 On a GPU launches set the pace, and not the arithmetic. So each residual addition goes with the next norm, and rotary
 positions take one launch. Names say which module plays which part, and a trial says whether that was right.
@@ -13,8 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lingprobe.decoding.forward_pass import TOLERANCE, ForwardPass, distance, in_fp32, trial_tokens
+from lingprobe.decoding.forward_pass import ForwardPass
 from lingprobe.decoding.kv_cache import Attention
+from lingprobe.decoding.shift import Shift, shifted
+from lingprobe.decoding.trial import TOLERANCE, distance, in_fp32, trial_tokens
+from lingprobe.models.sites import RESIDUAL
 from lingprobe_kernels import Norm, Operations, Scoring
 from lingprobe_kernels import operations as operations_named
 
@@ -23,21 +26,23 @@ _TRIAL_ROWS = 3
 
 def fused_body(own: ForwardPass, operations: Operations) -> FusedBody | None:
     """None unless it is seen to compute what the model's own modules do. The trial uses the reference operations."""
-    model, scorings = own.model, {}
+    network, scorings = own.network, {}
+    if getattr(network.config, "clip_qkv", None):  # which acts only on larger numbers than a trial meets
+        return None
 
     def mix(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """In place of attention, whose scores would hide a rotation."""
         scorings[layer] = scoring
         return (query + (key + value).repeat_interleave(query.shape[1] // key.shape[1], 1)).tanh().transpose(1, 2)
 
-    with in_fp32(model):
-        tokens = trial_tokens(model, _TRIAL_ROWS)[:, None]
-        embeddings, positions = model.get_input_embeddings()(tokens), tokens % model.config.max_position_embeddings
+    with in_fp32(network):
+        tokens = trial_tokens(network, _TRIAL_ROWS)[:, None]
+        embeddings, positions = own.embedded(tokens), tokens % network.context
         expected = own(embeddings, positions, mix).hidden
         try:
-            fused = _body_of_modules(own.body, dict(scorings), operations_named("reference", model.device))
+            fused = _body_of_modules(network.body, dict(scorings), operations_named("reference", network.device))
             found = fused(embeddings, positions, mix)
-        except (AttributeError, TypeError, ValueError, RuntimeError):  # a module is missing, or of another kind
+        except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):  # a module is of another kind
             return None
         return fused._replace(operations=operations) if distance(found, expected) <= TOLERANCE else None
 
@@ -52,14 +57,25 @@ class FusedBody(NamedTuple):
     position_table: nn.Module | None
     rotary: nn.Module | None
 
-    def __call__(self, embeddings: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        """[rows, 1, width], from embeddings of that shape and positions of [rows, 1]."""
+    def __call__(
+        self, embeddings: Tensor, positions: Tensor, attention: Attention, shift: Shift | None = None
+    ) -> Tensor:
+        """[rows, 1, width], from embeddings of that shape and positions of [rows, 1].
+
+        `shift` holds vectors for the residual stream, which no module's hook can reach here.
+        """
+        weights = None if shift is None else shift.weights(positions)
+
+        def after_layer(layer: int, update: Tensor) -> Tensor:
+            vector = None if shift is None else shift.vectors.get((RESIDUAL, layer))
+            return update if vector is None or weights is None else shifted(update, weights, vector)
+
         update = embeddings.squeeze(1)
         stream = None if self.position_table is None else self.position_table(positions.squeeze(1))
         kinds = dict.fromkeys(block.rotary_kind for block in self.blocks)
         angles = {kind: self.rotary(embeddings, positions, *kind) for kind in kinds} if self.rotary is not None else {}
         for block, (layer, scoring) in zip(self.blocks, self.scorings.items(), strict=True):
-            stream, normed = self._add_norm(update, stream, block.before_attention)
+            stream, normed = self._add_norm(after_layer(layer, update), stream, block.before_attention)
             query, key, value = block.project(normed)
             query, key = self._norm(query, block.query_norm), self._norm(key, block.key_norm)
             if angles:
@@ -73,7 +89,7 @@ class FusedBody(NamedTuple):
             else:
                 stream, normed = self._add_norm(update, stream, block.before_mlp)
                 update = self._norm(block.mlp(normed), block.after_mlp)
-        return self._add_norm(update, stream, self.final_norm)[1].unsqueeze(1)
+        return self._add_norm(after_layer(len(self.blocks), update), stream, self.final_norm)[1].unsqueeze(1)
 
     def _add_norm(self, update: Tensor, stream: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return _AddNorm.apply(update, stream, norm, self.operations)
@@ -172,54 +188,3 @@ class _Rotate(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin, operations = ctx.inputs
         return *operations.rotate(*gradients, cos, sin, True), None, None, None
-
-
-class FrozenLinear(nn.Module):
-    """A linear map that passes gradients to its input, and keeps nothing for its weights."""
-
-    def __init__(self, operations: Operations, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self.product = operations.frozen_product(weight, bias)
-        self.transposed = operations.frozen_product(weight.T, None)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return apply_linear(x, self.product, self.transposed)
-
-
-def apply_linear(x: Tensor, product: Callable[[Tensor], Tensor], transposed: Callable[[Tensor], Tensor]) -> Tensor:
-    return _Product.apply(x, product, transposed) if x.requires_grad else product(x)
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, product: Callable[[Tensor], Tensor], transposed: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        ctx.transposed = transposed
-        return product(x)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.transposed(gradients[0]), None, None
-
-
-class FusedGelu(nn.Module):
-    """A GELU that computes its derivative along with its value, so that the backward pass is one multiplication."""
-
-    def __init__(self, operations: Operations) -> None:
-        super().__init__()
-        self._operations = operations
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _Gelu.apply(x, self._operations)
-
-
-class _Gelu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, operations: Operations) -> Tensor:
-        values, ctx.derivatives = operations.gelu(x)
-        return values
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return gradients[0] * ctx.derivatives, None

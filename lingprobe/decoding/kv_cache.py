@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lingprobe.decoding.shift import Shift
 from lingprobe_kernels import HOST, Operations, Scoring, attend
 
 # (layer, query, key, value, scoring), each tensor [rows, heads, tokens, width] -> [rows, tokens, heads, width]
@@ -19,13 +20,27 @@ class KVCache:
 
     entries: Tensor  # [layers, 2, rows, kv heads, capacity, width]
     lengths: Tensor  # [rows]; a row's entries start at 0, so its length is also its next position
+    shift: Shift | None = None  # what is added to each row's activations
 
     def rows(self, which: slice) -> "KVCache":
-        return KVCache(self.entries[:, :, which], self.lengths[which])
+        shift = self.shift and self.shift.rows(which)
+        return replace(self, entries=self.entries[:, :, which], lengths=self.lengths[which], shift=shift)
 
     def including_newest(self) -> "KVCache":
         """With the entry that the last step stored."""
         return replace(self, lengths=self.lengths + 1)
+
+    def advance(self) -> None:
+        """Keep what the last step stored."""
+        self.lengths.add_(1)
+
+    def equal_rows(self, texts: Sequence[Sequence[int]]) -> list[tuple[list[int], list[int]]]:
+        """Each distinct text that is not empty, with its rows, so that it runs once for all that are shifted alike."""
+        rows: dict[tuple[tuple[int, ...], float], list[int]] = {}
+        scales = self.shift.scales.tolist() if self.shift else [0.0] * len(texts)
+        for row, (text, scale) in enumerate(zip(texts, scales, strict=True)):
+            rows.setdefault((tuple(text), scale), []).append(row)
+        return [(list(text), own) for (text, _), own in sorted(rows.items()) if text]
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """A token's step launches thousands of small kernels, so it is recorded once and then replayed."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lingprobe.decoding import Decoder
 from lingprobe_kernels import HOST, CudaGraphs, OpGraph, free_bytes
@@ -16,12 +18,31 @@ def replayable(step: Callable[[], None], decoder: Decoder) -> Callable[[], None]
 
     `step` must work on fixed buffers. Each call of the result runs it exactly once.
     """
-    # A replay runs no Python, and a user's code may do something else at each token.
-    if decoder.operations.name == "reference" or decoder.is_customised:
+    if decoder.operations.name == "reference" or not decoder.can_replay:
         return step
     if decoder.device.type == "cuda":
         return _CudaGraphReplay(step, decoder.device)
     return _OpGraphReplay(step) if decoder.device == HOST and decoder.operations.name != "triton" else step
+
+
+class CaptureCheck(TorchDispatchMode):
+    """Whether what runs under it suits a CUDA graph. Routing tokens to experts, for one, waits for the device."""
+
+    passed = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which spares importing it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        if name.startswith("index") and isinstance(args[1], list | tuple):
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            waits = not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(func.tags)
+        if waits or func.namespace not in ("aten", "prim") or name in ("lift_fresh", "histc", "_grouped_mm"):
+            self.passed = False
+        return func(*args, **kwargs or {})
 
 
 class _OpGraphReplay:

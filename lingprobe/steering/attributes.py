@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lingprobe.decoding.decoder import CausalModel, FusedDecoder, shared_length
+from lingprobe.decoding.base import ModelDecoder
+from lingprobe.decoding.model import CausalModel, shared_length
 from lingprobe.models.identity import ProbedHeads
 from lingprobe.models.interventions import parse_heads
 from lingprobe.steering.bags import TOPICS, Bag, entry_pattern, follows_a_space, joins, merged, read_bags
@@ -70,17 +71,22 @@ class Attributes:
         return -self.classifier(mean_states).log_softmax(1)[:, self.class_index]
 
 
-def head_mask(heads: HeadList, decoder: FusedDecoder) -> Tensor:
-    """[layers, kv heads]. Heads count from 1, as in a probe's results; each stands for its key/value group."""
+def head_mask(heads: HeadList, decoder: ModelDecoder) -> Tensor:
+    """[cached layers, kv heads]. Heads count from 1, as in a probe's results; each stands for its key/value group."""
     if isinstance(heads, ProbedHeads) and not heads.belong_to(decoder):
         other = heads.model or "one with no name"
         raise InputError(f"these heads are from a probe of another model, {other}; probe the model that you steer")
-    mask = torch.zeros(decoder.layers, decoder.kv_heads, dtype=torch.float32, device=HOST)
+    mask = torch.zeros(len(decoder.kv_heads), max(decoder.kv_heads), dtype=torch.float32, device=HOST)
     for layer, head in parse_heads("steer_heads", heads.split() if isinstance(heads, str) else list(heads))[0]:
-        if not (1 <= layer <= decoder.layers and 1 <= head <= decoder.heads):
-            extent = f"layers 1 to {decoder.layers} and heads 1 to {decoder.heads}"
+        if 1 <= layer <= decoder.layers and layer - 1 not in decoder.cached_layers:
+            steerable = ", ".join(str(own + 1) for own in decoder.cached_layers)
+            raise InputError(f"layer {layer} caches no keys and values of its own; those that do are {steerable}")
+        count = decoder.heads_of(min(max(layer, 1), decoder.layers) - 1)
+        if not (1 <= layer <= decoder.layers and 1 <= head <= count):
+            extent = f"layers 1 to {decoder.layers} and heads 1 to {count}"
             raise InputError(f"there is no head {layer},{head}: the model has {extent}")
-        mask[layer - 1, (head - 1) * decoder.kv_heads // decoder.heads] = 1
+        slot = decoder.cached_layers.index(layer - 1)
+        mask[slot, (head - 1) * decoder.kv_heads[slot] // count] = 1
     if not mask.any():
         raise InputError("steer_heads is empty")
     return mask.to(decoder.device)
@@ -97,7 +103,9 @@ def calibrate(model: CausalModel) -> Calibration:
     """The start token is left out: models park their attention there, and its numbers are like no other's."""
     tokens = model.contexts([_CALIBRATION_TEXT], chat=False)[0][: model.decoder.context]
     cache, states = model.decoder.read_one(tokens)
-    return Calibration(cache.entries[:, :, 0, :, 1:].square().mean((3, 4)).sqrt(), states[1:])
+    squares = cache.entries[:, :, 0, :, 1:].square()
+    counts = (squares > 0).sum((3, 4)).clamp_min(1)  # zeros pad a narrow layer, and stand for what a window dropped
+    return Calibration((squares.sum((3, 4)) / counts).sqrt(), states[1:])
 
 
 class EncodedEntry(NamedTuple):

@@ -17,7 +17,8 @@ from lingprobe import defaults
 from lingprobe.data.labelled import LabelledText, listed, read_labelled, require_classes
 from lingprobe.data.sentence import first_copies
 from lingprobe.data.text_files import parse_json, read_json_text
-from lingprobe.decoding.decoder import CausalModel, FusedDecoder, open_causal_model
+from lingprobe.decoding.base import ModelDecoder
+from lingprobe.decoding.model import CausalModel, open_causal_model
 from lingprobe.linear.grid import VALIDATION_SHARE, SolverSettings, hold_out
 from lingprobe.models.identity import Signature, decoder_signature, matches_first_head
 from lingprobe.models.loading import ModelSource
@@ -121,7 +122,7 @@ def built_in_heads(name: str) -> list[AttributeHead]:
     return [AttributeHead.load(path) for path in sorted(_BUILT_IN_FOLDER.glob(f"{name}-*.safetensors"))]
 
 
-def head_for(head: AttributeHead | str, decoder: FusedDecoder) -> AttributeHead:
+def head_for(head: AttributeHead | str, decoder: ModelDecoder) -> AttributeHead:
     """The head itself, or the built-in one of that name, once it is known to fit the model."""
     training = f"lingprobe train-head --model {shlex.quote(decoder.name)} --data LABELLED.tsv --out HEAD.safetensors"
     if isinstance(head, str):
@@ -137,7 +138,7 @@ def head_for(head: AttributeHead | str, decoder: FusedDecoder) -> AttributeHead:
     return head
 
 
-def _was_trained_on(head: AttributeHead, decoder: FusedDecoder) -> bool:
+def _was_trained_on(head: AttributeHead, decoder: ModelDecoder) -> bool:
     """A head that says nothing of its model is taken at the caller's word."""
     if head.weight.shape[1] != decoder.width:
         return False

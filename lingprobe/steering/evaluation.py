@@ -17,7 +17,7 @@ import pandas
 import torch
 
 from lingprobe import defaults
-from lingprobe.decoding.decoder import CausalModel, open_causal_model, shared_length
+from lingprobe.decoding.model import CausalModel, open_causal_model, shared_length
 from lingprobe.models.loading import ModelSource, device_for, load_classifier, load_tokenizer
 from lingprobe.models.tokenization import decode, left_unchanged
 from lingprobe.models.working_copy import working_copy

@@ -193,7 +193,7 @@ class Batch:
         self.finite &= logits.sum(1).isfinite()
         self.tokens.index_copy_(0, self._time, self._last[None])
         self._seen.scatter_(1, self._last[:, None], True)
-        self._cache.lengths.add_(1)
+        self._cache.advance()
         self._time += 1
 
     def _record_push(self, fused: Tensor, plain: Plain) -> None:

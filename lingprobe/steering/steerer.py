@@ -13,7 +13,8 @@ import torch
 from torch.nn import functional
 
 from lingprobe import defaults
-from lingprobe.decoding.decoder import open_causal_model
+from lingprobe.decoding.base import ModelDecoder
+from lingprobe.decoding.model import open_causal_model
 from lingprobe.models.working_copy import model_state
 from lingprobe.steering.attributes import (
     Attributes,
@@ -63,6 +64,11 @@ class Steerer:
     def backend(self) -> str:
         """The back end that runs, which `auto` chose by the device and the machine."""
         return self._decoder.operations.name
+
+    @property
+    def decoder(self) -> str:
+        """Either "fused", if that was seen to give the model's own logits at the last call's length, or "general"."""
+        return self._in_use.kind
 
     @property
     def device(self) -> torch.device:
@@ -125,6 +131,7 @@ class Steerer:
     def _open_model(self) -> None:
         self._model = self._open()
         self._decoder = self._model.decoder
+        self._in_use: ModelDecoder = self._decoder
         self._state = None if self._callers_model is None else model_state(self._callers_model)
 
     def _reopen_if_changed(self) -> None:
@@ -133,7 +140,7 @@ class Steerer:
             return
         if any(self._world.gather(model_state(self._callers_model) != self._state)):
             self._state = None
-            for name in "_model", "_decoder":  # before their successors take as much memory
+            for name in "_model", "_decoder", "_in_use":  # before their successors take as much memory
                 vars(self).pop(name, None)
             self._drop_measurements()
             self._open_model()
@@ -212,10 +219,10 @@ class Steerer:
                     f"prompt {number} takes {len(context)} tokens, and length needs {needed} more, "
                     f"but the model's context holds {self._decoder.context}"
                 )
-            self._decoder.require_own_output(len(context) + needed)
             # A repeated prompt goes on counting, so that it gets new samples.
             requests += [Request(context, counts[tuple(context)] + sample) for sample in range(each)]
             counts[tuple(context)] += each
+        self._in_use = self._decoder.for_length(max(len(request.context) for request in requests) + needed)
         return requests
 
     def _run(self, job: _Job, watch: Callable[[int, dict[int, list[int]]], None]) -> list[Sample]:
@@ -229,7 +236,7 @@ class Steerer:
             watch(count, {own[place]: text for place, text in texts.items()})
 
         results = run_requests(
-            self._decoder, self._world.share(job.requests), job.attributes, settings, end_tokens, watch_own
+            self._in_use, self._world.share(job.requests), job.attributes, settings, end_tokens, watch_own
         )
         for place, (token_ids, loss, push) in results:
             index = own[place]

@@ -17,10 +17,11 @@ from transformers.models.llama import modeling_llama
 
 from bench.peers.published_pplm import Head, published_sample
 from lingprobe import InputError, Steerer, perturb_past
+from lingprobe.decoding.base import steerable_copy
 from lingprobe.decoding.forward_pass import ForwardPass
 from lingprobe.decoding.fused import fused_body
 from lingprobe.models.spec import tokenwise_modules
-from lingprobe.models.working_copy import is_customised, model_state, plain_copy, working_copy
+from lingprobe.models.working_copy import is_customised, model_state, working_copy
 from lingprobe.steering.settings import Settings
 from lingprobe_kernels import operations
 
@@ -224,13 +225,12 @@ def hooked(hook):
         (hooked(lambda output: output + output[:, 3:4, :].view(-1, 1, 24)), "fails on 8 trial tokens"),
         (lambda model: wrap(model.model.norm, torch.Tensor.detach), "cuts them off"),
         (lambda model: model.set_input_embeddings(torch.nn.Sequential(model.model.embed_tokens)), "no single table"),
-        (lambda model: setattr(model.model, "layers", torch.nn.Sequential(*model.model.layers)), "nn.ModuleList"),
         (
             lambda model: model.model.layers[1].register_forward_pre_hook(
                 lambda _, args, kwargs: (args, kwargs | {"attention_mask": local_mask(args[0].shape[1])}),
                 with_kwargs=True,
             ),
-            "mask of its own",
+            "own logits",
         ),
     ],
 )
@@ -257,14 +257,13 @@ def test_a_model_without_its_first_block_steers_as_one_made_so(family):
     assert found == expected
 
 
-def test_blocks_that_the_config_or_the_cache_does_not_count_are_refused():
+def test_the_cache_must_count_the_blocks_but_the_config_need_not():
     model = without_first_block("gpt2")
     model.base_model(torch.tensor([CONTEXT]), past := DynamicCache())
     with pytest.raises(InputError, match="the cache has 3 layers, but the model has 2"):
         perturb_past(past, model, torch.tensor([[7]]), kl_scale=0)
     model.config.num_hidden_layers = 1
-    with pytest.raises(InputError, match="more blocks than the 1 of its config"):
-        Steerer(model, tiny_tokenizer())
+    assert text(Steerer(model, tiny_tokenizer())) == text(Steerer(without_first_block("gpt2"), tiny_tokenizer()))
 
 
 def test_a_head_of_several_modules_steers_as_autograd_does():
@@ -275,8 +274,8 @@ def test_a_head_of_several_modules_steers_as_autograd_does():
     tokens, losses = published_sample(model, CONTEXT, [bag_ids(WORDS)], head, Settings(**options))
     assert sample.token_ids == tokens
     assert_close(torch.tensor(sample.loss), torch.tensor(losses), rtol=0, atol=2e-4)
-    model.lm_head.append(torch.nn.Linear(600, 590))
-    with pytest.raises(InputError, match="the 600 embedded tokens, not 590"):
+    model.lm_head.append(torch.nn.Linear(600, 610))
+    with pytest.raises(InputError, match="the 600 embedded tokens, not 610"):
         Steerer(model, tiny_tokenizer()).generate(PROMPT, None, HEAD, 1, **options)
 
 
@@ -331,7 +330,8 @@ def test_tokens_are_shared_only_in_a_model_that_is_as_it_came(way, monkeypatch, 
 @pytest.mark.parametrize("family", CAUSAL)
 def test_blocks_are_fused_only_if_they_compute_the_same(family, dtype):
     def fused():
-        return fused_body(ForwardPass(plain_copy(model, None, dtype), False), operations("reference", model.device))
+        forward = ForwardPass(steerable_copy(model, model.device, dtype), whole=False)
+        return fused_body(forward, operations("reference", model.device))
 
     model = trained_looking(family)
     assert fused() is not None

@@ -14,7 +14,7 @@ from tiny_steering import PROMPT, WORDS
 
 from lingprobe import AttributeHead, InputError, Probes, Steerer, best_heads, probe, train_head
 from lingprobe.cli.main import main
-from lingprobe.decoding.decoder import open_causal_model
+from lingprobe.decoding.model import open_causal_model
 from lingprobe.models import identity
 from lingprobe.models.identity import Signature, decoder_signature, model_signatures
 from lingprobe.models.loading import open_model

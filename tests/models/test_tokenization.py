@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from lingprobe import Steerer, probe
 from lingprobe.data.sentence import whole_text
-from lingprobe.decoding.decoder import open_causal_model
+from lingprobe.decoding.model import open_causal_model
 from lingprobe.models.loading import open_model
 from lingprobe.models.tokenization import decode, encode, special_tokens, tokens_with_offsets
 from lingprobe.steering.classifier import text_states

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from lingprobe import AttributeHead, InputError, SoftmaxProbe, Steerer, train_head
 from lingprobe.cli.main import main
 from lingprobe.data.labelled import read_labelled
-from lingprobe.decoding.decoder import open_causal_model
+from lingprobe.decoding.model import open_causal_model
 from lingprobe.steering.classifier import head_for, text_states
 
 STATE = {"mlp.weight": HEAD.weight, "mlp.bias": HEAD.bias}

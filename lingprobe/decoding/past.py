@@ -1,0 +1,86 @@
+"""transformers' own cache objects, called `past` here: what they hold, and how entries pass to and from a `KVCache`."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def attention_layers(past: Any) -> dict[int, Any]:
+    """By number, the layers that hold keys and values, each [rows, heads, entries, width]."""
+    layers = getattr(getattr(past, "self_attention_cache", past), "layers", ())
+    return {number: own for number, own in enumerate(layers) if getattr(getattr(own, "keys", 0), "ndim", 0) == 4}
+
+
+def other_states(past: Any) -> list[Tensor]:
+    """All the numbers that it holds besides, such as the states of recurrent layers and convolutions."""
+    found: list[Tensor] = []
+    entries = {id(part) for layer in attention_layers(past).values() for part in (layer.keys, layer.values)}
+
+    def note(tensor: Tensor) -> Tensor:
+        if id(tensor) not in entries and tensor.ndim and tensor.numel():
+            found.append(tensor)
+        return tensor
+
+    mapped(past, note)
+    return found
+
+
+def mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A copy, with every tensor in it changed."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)(mapped(item, change) for item in value)
+    is_cache = hasattr(value, "__dict__") and not callable(value) and not hasattr(value, "model_type")
+    if not (is_cache or isinstance(value, dict)):
+        return value
+    result = copy.copy(value)
+    items = result if isinstance(value, dict) else vars(result)
+    items.update({name: mapped(item, change) for name, item in items.items()})
+    return result
+
+
+def without_entries(past: Any) -> Any:
+    """A detached copy whose keys and values have no rows: they keep their sizes, dtype and device, and no memory."""
+    result = mapped(past, Tensor.detach)
+    for layer in attention_layers(result).values():
+        layer.keys, layer.values = (part.new_empty(0, *part.shape[1:]) for part in (layer.keys, layer.values))
+    return result
+
+
+def of_rows(past: Any, count: int, chosen: Tensor) -> Any:
+    """A copy with the `chosen` ones of its `count` rows."""
+    return mapped(past, lambda own: own[chosen.to(own.device)] if own.ndim and len(own) == count else own)
+
+
+def parts_of(past: Any) -> Iterator[tuple[tuple[int, int], Tensor]]:
+    """Each layer's keys and then its values, with their place in `KVCache.entries`."""
+    for slot, layer in enumerate(attention_layers(past).values()):
+        yield (slot, 0), layer.keys
+        yield (slot, 1), layer.values
+
+
+def set_parts(past: Any, parts: list[Tensor]) -> None:
+    for layer, keys, values in zip(attention_layers(past).values(), parts[::2], parts[1::2], strict=True):
+        layer.keys, layer.values = keys, values
+
+
+def keeping_states(past: Any) -> AbstractContextManager[object]:
+    """Recurrent layers overwrite their states in place, so autograd is to save a copy of any that it needs."""
+    if not (storages := {state.untyped_storage()._cdata for state in other_states(past)}):
+        return nullcontext()
+
+    def pack(tensor: Tensor) -> tuple[Tensor, int]:
+        saved = tensor.detach().clone() if tensor.untyped_storage()._cdata in storages else tensor.detach()
+        return saved, saved._version
+
+    def unpack(packed: tuple[Tensor, int]) -> Tensor:
+        if packed[0]._version != packed[1]:  # autograd's own check, which such hooks switch off
+            raise RuntimeError("a tensor that the gradient needs was changed in place")
+        return packed[0]
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
