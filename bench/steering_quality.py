@@ -15,7 +15,7 @@ from bench.rows import device_name, versions
 from bench.timing import shared_folder
 from lingprobe import Evaluator, Sample, Steerer, best_heads, defaults, probe
 from lingprobe.data.text_files import read_lines
-from lingprobe.decoding.decoder import CausalModel, open_causal_model
+from lingprobe.decoding.model import CausalModel, open_causal_model
 from lingprobe.decoding.sampling import next_tokens
 from lingprobe.steering.bags import read_bags
 from lingprobe.steering.settings import Settings

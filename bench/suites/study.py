@@ -19,7 +19,7 @@ from bench.timing import shared_folder, timed
 from lingprobe import defaults
 from lingprobe.data.conllu import SAMPLE_CORPUS, read_conllu
 from lingprobe.data.labelled import read_labelled
-from lingprobe.decoding.decoder import open_causal_model
+from lingprobe.decoding.model import open_causal_model
 from lingprobe.linear.grid import SolverSettings
 from lingprobe.linear.structural import DISTANCE, fit_maps
 from lingprobe.models.capture import Batch, HookPoint, capture
