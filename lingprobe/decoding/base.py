@@ -168,6 +168,10 @@ class ModelDecoder(Decoder):
         config = self._own.config
         return int(getattr(config, "per_layer_config", {layer: config})[layer].num_attention_heads)
 
+    def site_width(self, site: str) -> int:
+        """Raises `InputError` for a site that the model lacks."""
+        return SITES[site].width(self._spec[0])
+
     @torch.no_grad()
     def read_one(self, tokens: list[int]) -> tuple[KVCache, Tensor]:
         """A text's cache, and its final hidden states, [tokens, width]."""
@@ -262,7 +266,7 @@ class ModelDecoder(Decoder):
     def _locate(self, site: str, layer: int) -> tuple[nn.Module, str]:
         """The module in which a probe reads this site, and whether its input or its output."""
         spec, paths = self._spec
-        SITES[site].width(spec)  # refuses a site that the model lacks
+        self.site_width(site)
         module, side = SITES[site].locate(spec, layer)
         return self._fast.body.get_submodule(paths[module]), side
 

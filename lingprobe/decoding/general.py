@@ -260,7 +260,7 @@ class GeneralDecoder(ModelDecoder):
         with _refusing(failing), torch.no_grad(), full_precision(self.device):
             error = self._error(tokens, pads=False)
             # A hook that adds noise does not agree with itself either.
-            noise = logit_distance(self._own_logits(tokens), self._own_logits(tokens))
+            noise = logit_distance(self._own_logits(tokens), self._own_logits(tokens)) * self.is_customised
         if error > max(_ROUGH_TOLERANCE if is_rough and not self.is_customised else TOLERANCE, 3 * noise):
             self._tried_length = 0
             raise InputError(
@@ -290,7 +290,7 @@ class GeneralDecoder(ModelDecoder):
         own = self._network
         output = own(self._padded([tokens])[0], True, **own.caching(None))
         if not (layers := attention_layers(output.cache)):
-            raise InputError(f"steering edits a cache of keys and values, but this {own.config.model_type} keeps none")
+            raise InputError(f"steering edits a cache of keys and values, but this {own.config.model_type} returns none")
         self.vocabulary, self.width = output.own_logits().shape[-1], output.hidden.shape[-1]
         if self.vocabulary > (embedded := len(own.model.get_input_embeddings().weight)):
             raise InputError(

@@ -70,12 +70,12 @@ def set_parts(past: Any, parts: list[Tensor]) -> None:
 
 
 def keeping_states(past: Any) -> AbstractContextManager[object]:
-    """Recurrent layers overwrite their states in place, so autograd is to save a copy of any that it needs."""
-    if not (storages := {state.untyped_storage()._cdata for state in other_states(past)}):
+    """Recurrent layers overwrite their states in place, so autograd is to save a copy of all that is of such a size."""
+    if not (sizes := {state.numel() for state in other_states(past)}):
         return nullcontext()
 
     def pack(tensor: Tensor) -> tuple[Tensor, int]:
-        saved = tensor.detach().clone() if tensor.untyped_storage()._cdata in storages else tensor.detach()
+        saved = tensor.detach().clone() if tensor.numel() in sizes else tensor.detach()
         return saved, saved._version
 
     def unpack(packed: tuple[Tensor, int]) -> Tensor:

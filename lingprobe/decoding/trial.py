@@ -80,6 +80,7 @@ def _noise(own: Network, tokens: Tensor, expected: Output) -> float:
 def _decode(forward: ForwardPass, tokens: Tensor, expected: Output) -> tuple[FusedFit, float]:
     """Decode the last token over a cache, in a batch. Also returns the largest distance from what is expected."""
     stored: list[Tensor] = []
+    windows: list[int] = []
     positions = torch.arange(tokens.shape[1], device=tokens.device)
     ages = positions.flip(0)[None]
 
@@ -87,6 +88,7 @@ def _decode(forward: ForwardPass, tokens: Tensor, expected: Output) -> tuple[Fus
         if layer != len(stored):
             raise NotImplementedError("the blocks do not attend once each")
         stored.append(torch.stack([key, value]))
+        windows.append(scoring.sliding_window)
         return attend_to_texts(layer, query, key, value, scoring)
 
     def recall(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -101,9 +103,9 @@ def _decode(forward: ForwardPass, tokens: Tensor, expected: Output) -> tuple[Fus
     if (len(entries), logits.shape[1]) != (len(forward.network.blocks), len(_table(forward.network))):
         raise NotImplementedError("a block does not attend, or the head does not score the embedded tokens")
     errors = [logit_distance(logits, expected.own_logits()[:, -1])]
-    for found, layer in zip(entries, attention_layers(expected.cache).values(), strict=False):
+    for found, window, layer in zip(entries, windows, attention_layers(expected.cache).values(), strict=False):
         theirs = torch.stack([layer.keys, layer.values])  # without those that a window has dropped
-        if found.shape[2::2] != theirs.shape[2::2]:
+        if found.shape[2::2] != theirs.shape[2::2] or theirs.shape[3] not in (len(positions), window - 1):
             raise NotImplementedError("the model caches other numbers than it attends to")
         errors += map(distance, found[:, :, :, -theirs.shape[3] :], theirs)
     shape = entries.shape[3], entries.shape[5]

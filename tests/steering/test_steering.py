@@ -313,7 +313,7 @@ def test_bad_input_is_refused_before_any_generation(options, message, monkeypatc
 
 
 def test_unsupported_models_are_refused():
-    with pytest.raises(InputError, match="this bert keeps none"):
+    with pytest.raises(InputError, match="this bert returns none"):
         Steerer(tiny_model("bert"), tiny_tokenizer("bert"))
     with pytest.raises(InputError, match="no language-model head"):
         Steerer(tiny_model("gpt2").base_model, tiny_tokenizer())
