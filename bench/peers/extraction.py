@@ -22,7 +22,9 @@ def plain_activations(model: Any, spec: ModelSpec, text: EncodedText) -> tuple[T
         list[Tensor](),
         list[Any](),
     )
-    hooks = [own.register_forward_pre_hook(lambda _, inputs: joined.append(inputs[0])) for own in spec.projections]
+    hooks = [
+        own.register_forward_pre_hook(lambda _, inputs: joined.append(inputs[0])) for own in spec.projections.values()
+    ]
     # The last of `hidden_states` has been through the final norm.
     hooks.append(spec.blocks[-1].register_forward_hook(lambda _, inputs, output: last.append(output)))
     windows = sorted(text.windows, key=lambda window: len(window.token_ids))

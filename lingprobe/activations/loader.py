@@ -31,7 +31,7 @@ from lingprobe.activations.store import (
 from lingprobe.models.capture import HookPoint, Pooling, bytes_per_token, capture_into, tokens_per_batch
 from lingprobe.models.identity import digest, run_digests
 from lingprobe.models.loading import LanguageModel
-from lingprobe.models.sites import HEADS, RESIDUAL
+from lingprobe.models.sites import HEADS, RESIDUAL, SITES
 from lingprobe.models.tokenization import EncodedText
 from lingprobe.utils.devices import Download, in_parts_or_on_host, upload
 from lingprobe.utils.distributed import ProcessGroup
@@ -59,7 +59,7 @@ class ActivationLoader:
         self.device, self.overhead = fitting_device(model.network.device), Overhead()
         self._rows, self._windows = len(text.sources), text.windows
         self._longest = max(len(window.token_ids) for window in text.windows)
-        widest = max(self._row_bytes([HookPoint(1, own)]) for own in (site, HEADS))
+        widest = max(SITES[own].width(model.spec) for own in (site, HEADS)) * model.network.dtype.itemsize
         self.together = points_together(self._rows, widest, self.device)
         self._pooling = Pooling(text.windows)
         if self.world.size > 1:
@@ -74,7 +74,7 @@ class ActivationLoader:
 
     def own(self, points: Sequence[HookPoint]) -> list[HookPoint]:
         """Those that this rank keeps and fits."""
-        return [point for group in self.world.share(list(_in_groups(points, self.together))) for point in group]
+        return [point for group in self.world.share(list(self._in_groups(points, self.together))) for point in group]
 
     def require_room(self, points: Sequence[HookPoint], later: Mapping[str, Sequence[HookPoint]]) -> None:
         """For the intact model's extraction, and for those that will follow it, which are named by what they do."""
@@ -133,7 +133,7 @@ class ActivationLoader:
     def serve(
         self, store: ActivationStore, points: Sequence[HookPoint], use: Callable[[list[HookPoint], Tensor], None]
     ) -> None:
-        """Hand `use` this rank's points, a few of one site at a time, as [rows, points, width].
+        """Hand `use` this rank's points, a few of one site and shape at a time, as [rows, points, width].
 
         If a GPU runs out of memory in `use`, the same points come again: fewer at a time, and at last on the host.
         """
@@ -152,7 +152,7 @@ class ActivationLoader:
         def attempt(kind: list[HookPoint], part: slice, device: torch.device) -> None:
             store.making_room(partial(fetch_and_use, kind[part], device))
 
-        for kind in _in_groups(own, len(own)):
+        for kind in self._in_groups(own, len(own)):
             list(in_parts_or_on_host(len(kind), most, self.device, partial(attempt, kind)))
 
     def summed(self, key: object, own_part: Callable[[], Tensor]) -> Tensor:
@@ -175,6 +175,13 @@ class ActivationLoader:
 
     def trim_heap(self) -> None:
         self._budget.trim_heap()
+
+    def _in_groups(self, points: Sequence[HookPoint], most: int) -> Iterator[list[HookPoint]]:
+        """Different sites never share one, nor do heads of different shapes."""
+        shapes = self._model.spec.head_shapes
+        for _, kind in groupby(points, lambda point: shapes[point.layer] if point.of_heads else point.site):
+            while group := list(islice(kind, most)):
+                yield group
 
     def _place(self, points: Sequence[HookPoint]) -> torch.device | None:
         return self._budget.place_for(self._needs(points)) if self._cache is None else None
@@ -220,13 +227,6 @@ class ActivationLoader:
                 "give cache a folder on a larger disk, allow more memory, "
                 "or use fewer layers, no heads, a 16-bit dtype or less text"
             )
-
-
-def _in_groups(points: Sequence[HookPoint], most: int) -> Iterator[list[HookPoint]]:
-    """Different sites never share one."""
-    for _, kind in groupby(points, lambda point: point.site):
-        while group := list(islice(kind, most)):
-            yield group
 
 
 class BatchLimits(NamedTuple):

@@ -18,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lingprobe.models.sites import HEADS, RESIDUAL, SITES
 from lingprobe.models.spec import Batching, ModelSpec
 from lingprobe.models.tokenization import EncodedText, Window, require_known_tokens
+from lingprobe.models.trial import first_input, first_output
 from lingprobe.models.working_copy import replacing_forward
 from lingprobe.utils.devices import upload
 from lingprobe.utils.errors import InputError
@@ -69,30 +70,31 @@ class HookPoint(NamedTuple):
         return self.site == HEADS
 
     def width(self, spec: ModelSpec) -> int:
-        return SITES[self.site].width(spec)
+        return math.prod(spec.head_shapes[self.layer]) if self.of_heads else SITES[self.site].width(spec)
 
     def watch(self, spec: ModelSpec, watcher: Watcher) -> Any:
         """A hook, as a context manager."""
         module, side = SITES[self.site].locate(spec, self.layer)
+
+        def show(states: Tensor) -> None:
+            states = spec.layout.arranged(states) if self.site == RESIDUAL else states
+            watcher(states[:, spec.layout.prefix :] if spec.layout.prefix else states)
+
         if side == "input":
-            return module.register_forward_pre_hook(
-                lambda _, args, kwargs: watcher(args[0] if args else kwargs["hidden_states"]), with_kwargs=True
-            )
-        return module.register_forward_hook(
-            lambda _, args, output: watcher(output if isinstance(output, Tensor) else output[0])
-        )
+            return module.register_forward_pre_hook(lambda _, *given: show(first_input(*given)), with_kwargs=True)
+        return module.register_forward_hook(lambda _, args, output: show(first_output(output)))
 
 
 def hook_points(spec: ModelSpec, layers: Sequence[int], with_heads: bool, site: str = RESIDUAL) -> list[HookPoint]:
     """The whole layers come first. Heads that are slices of their layer need no point of their own."""
-    heads = [HookPoint(layer, HEADS) for layer in layers if layer > 0 and with_heads and not spec.heads_are_slices]
-    return [HookPoint(layer, site) for layer in layers] + heads
+    heads = [HookPoint(layer, HEADS) for layer in layers if layer in spec.head_shapes]
+    return [HookPoint(layer, site) for layer in layers] + (heads if with_heads and not spec.heads_are_slices else [])
 
 
 @dataclass(frozen=True)
 class Activations:
     layers: Tensor  # [rows, layers, the site's width]
-    heads: Tensor  # [rows, layers but the 0th, heads, head_width]
+    heads: Tensor  # [rows, layers that have heads, heads, head_width], with zeros where a layer has fewer or narrower
 
 
 def capture(
@@ -112,7 +114,12 @@ def capture(
     layer_shape = rows, len(layers), SITES[site].width(spec)
     head_shape = rows, len(points) - len(layers), spec.heads, spec.head_width
     layer_store, head_store = allocate_stores(model.dtype, fitting_device(model.device), layer_shape, head_shape)
-    stores = dict(zip(points, [*layer_store.unbind(1), *head_store.flatten(2).unbind(1)], strict=True))
+    stores = dict(zip(points, layer_store.unbind(1), strict=False))
+    if len(set(spec.head_shapes.values())) > 1:
+        head_store.zero_()
+    for point, store in zip(points[len(layers) :], head_store.unbind(1), strict=True):
+        count, width = spec.head_shapes[point.layer]
+        stores[point] = store.flatten(1) if (count, width) == store.shape[1:] else store[:, :count, :width]
     capture_into(model, spec, text.windows, stores, batch_tokens)
     head_layers = [layer for layer in layers if with_heads and layer > 0]
     if head_layers and spec.heads_are_slices:
@@ -128,7 +135,7 @@ def capture_into(
     stores: Mapping[HookPoint, Tensor],
     batch_tokens: int | None = None,
 ) -> None:
-    """Fill each point's store, [rows, width]."""
+    """Fill each point's store: [rows, width], or [rows, heads, head_width]."""
     require_known_tokens((max(window.token_ids) for window in windows), spec.vocabulary)
     pooling = Pooling(windows)
     # A hook inside a module that skips tokens would not see them all.
@@ -200,6 +207,7 @@ class Pooling:
 
         def pool(states: Tensor) -> None:
             rows, lengths, means = self._batch.rows, self._batch.span_lengths, self._span_means(states)
+            means = means.view(len(rows), *store.shape[1:])
             if self._split_rows:
                 self._waiting.append((store, rows.to(store.device), self._shares(store, rows, lengths, means)))
             else:
@@ -234,11 +242,13 @@ class Pooling:
     def _shares(self, store: Tensor, rows: Tensor, lengths: Tensor, means: Tensor) -> Tensor:
         """What each span adds to the mean of its row."""
         self._row_lengths = self._row_lengths.to(rows.device, widest_float(rows.device))
-        return (means * (lengths / self._row_lengths[rows]).to(means)[:, None]).to(store)
+        shares = (lengths / self._row_lengths[rows]).to(means)
+        return (means * shares.view(-1, *[1] * (means.ndim - 1))).to(store)
 
     def _span_means(self, states: Tensor) -> Tensor:
         # The layers of a spread model are on several devices.
         lengths, positions = self._batch.span_lengths.to(states.device), self._batch.positions.to(states.device)
+        states = self._batch.at_tokens(states)
         if len(positions) == len(lengths):
             return states.flatten(0, -2).index_select(0, positions)
         wide = states.flatten(0, -2).to(torch.promote_types(states.dtype, torch.float32))
@@ -266,6 +276,10 @@ class Batch:
             [base + token for base, span in spans for token in span],
         )
         return cls(windows, *(upload([torch.tensor(column, device=HOST)], device) for column in columns))
+
+    def at_tokens(self, states: Tensor) -> Tensor:
+        """Without the positions that a model adds after a batch, to fill its last window."""
+        return states[:, : self.token_ids.shape[1]] if states.ndim > 2 else states
 
     def next_tokens(self) -> Tensor:
         """What a language model should predict at each position."""

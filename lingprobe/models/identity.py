@@ -21,8 +21,10 @@ import torch
 from torch import Tensor, nn
 from xxhash import xxh3_128
 
+from lingprobe.models.adapters import adapter_state, is_from_peft
 from lingprobe.models.capture import HookPoint, capture_into
 from lingprobe.models.loading import LanguageModel
+from lingprobe.models.quantised import is_quantised, scales_of
 from lingprobe.models.slot_stack import SlotStack
 from lingprobe.models.tokenization import Window
 from lingprobe.models.working_copy import weights_at_hand
@@ -49,7 +51,7 @@ def digest(*facts: object) -> str:
 
 
 def model_digest(network: Any) -> str:
-    """Of every weight, the precision, the configuration and the source code. Names and places do not count."""
+    """Of the weights, precision, configuration, adapters and source code. Names and places do not count."""
     return _digests_of(network)[0]
 
 
@@ -109,12 +111,15 @@ def _sources(network: nn.Module) -> Iterator[bytes]:
 
 
 def _weights(module: nn.Module) -> Iterator[Any]:
+    if is_from_peft(module):
+        yield adapter_state(module)
     with weights_at_hand(module):
-        for tensor in chain(module.parameters(recurse=False), module.buffers(recurse=False), vars(module).values()):
+        beside = chain(vars(module).values(), scales_of(module) if is_quantised(module) else ())
+        for tensor in chain(module.parameters(recurse=False), module.buffers(recurse=False), beside):
             if isinstance(tensor, Tensor):
                 dense = tensor.T if tensor.ndim == 2 and tensor.T.is_contiguous() else tensor
                 yield repr((tensor.shape, dense.shape, tensor.dtype)).encode()
-                yield dense.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+                yield dense.data.cpu().contiguous().view(-1).view(torch.uint8).numpy()
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from numbers import Integral
@@ -70,17 +70,21 @@ def parse_heads(option: str, heads: Heads) -> tuple[list[Head], bool]:
     return sorted(set(parsed)), "all" in texts
 
 
-def replacing(spec: ModelSpec, head: Head, value: Tensor, positions: Tensor | None = None) -> Any:
-    """A context in which the head's output is `value`: everywhere, or at these positions of the flattened batch."""
+def replacing(spec: ModelSpec, head: Head, value: Tensor, batch: Batch | None = None) -> Any:
+    """A context in which the head's output is `value`: everywhere, or at the tokens of this batch's spans."""
 
     def replace(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         joined = args[0].clone(memory_format=torch.contiguous_format)
-        by_head = joined.view(-1, spec.heads, spec.head_width)
-        by_head[slice(None) if positions is None else positions.to(joined.device), head.head - 1] = value.to(joined)
+        own = joined.unflatten(2, spec.head_shapes[head.layer])[:, :, head.head - 1]
+        if batch is None:
+            own.copy_(value.to(own))
+        else:
+            positions, length = batch.positions.to(own.device), batch.token_ids.shape[1]
+            own[positions // length, positions % length + spec.layout.prefix] = value.to(own)
         return joined, *args[1:]
 
     # Ahead of any hook that watches the heads, which must see what the model sees.
-    return spec.projections[head.layer - 1].register_forward_pre_hook(replace, prepend=True)
+    return spec.projections[head.layer].register_forward_pre_hook(replace, prepend=True)
 
 
 @torch.no_grad()
@@ -91,31 +95,31 @@ def summed_outputs(
     advance: Callable[[int], None],
     room: int | None = None,
 ) -> Tensor:
-    """The heads' outputs, summed over all tokens: [layers, heads, head_width], on the host.
+    """The heads' outputs, summed over all tokens, one layer after another in one flat tensor on the host.
 
     On a GPU, a batch takes about `room` bytes at most.
     """
     network, spec = model.network, model.spec
-    total = torch.zeros(len(layers), spec.heads * spec.head_width, dtype=torch.float64, device=HOST)
+    total = torch.zeros(sum(HookPoint(layer, HEADS).width(spec) for layer in layers), dtype=torch.float64, device=HOST)
 
     def sums_of(batch: Batch) -> Tensor:
         sums, is_token = {}, batch.mask[..., None].bool()
 
         def add_up(layer: int, joined: Tensor) -> None:
-            tokens = joined.where(is_token.to(joined.device), 0).flatten(0, 1)
+            tokens = batch.at_tokens(joined).where(is_token.to(joined.device), 0).flatten(0, 1)
             sums[layer] = tokens.sum(0, dtype=widest_float(joined.device)).to(network.device)
 
         with ExitStack() as hooks:
             for layer in layers:
                 hooks.enter_context(HookPoint(layer, HEADS).watch(spec, partial(add_up, layer)))
             read(network, spec, batch, max(layers))
-        found = torch.stack([sums[layer] for layer in layers]).cpu()
+        found = torch.cat([sums[layer] for layer in layers]).cpu()
         advance(len(batch.rows))
         return found
 
     tokens = tokens_per_batch(network.device, bytes_per_token(network, spec, windows), room)
     by_batch = map_batches(sums_of, windows, network.device, tokens, spec.batching)
-    return sum(by_batch, total).unflatten(1, (spec.heads, -1))
+    return sum(by_batch, total)
 
 
 class Variants(NamedTuple):
@@ -200,6 +204,8 @@ def _remembering(module: nn.Module) -> AbstractContextManager[None]:
     compute, outputs = module.forward, dict[object, Any]()
 
     def forward(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(own, MutableMapping | list) for own in (*args, *kwargs.values())):
+            return compute(*args, **kwargs)  # it may leave something there for later layers, as Gemma 3n does its keys
         # A model that gives its own loss reads the batch a second time, less its last token.
         shapes = tuple(leaf.shape for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
         if shapes not in outputs:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -16,13 +16,15 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lingprobe.models.adapters import Adapter, is_from_peft
 from lingprobe.models.capture import Batch, NextTokenLoss, summed_cross_entropy
 from lingprobe.models.slot_stack import SlotStack, import_model_file, is_model_file, load_checkpoint
-from lingprobe.models.spec import ModelSpec, find_model_spec, require_steerable
+from lingprobe.models.spec import ModelSpec, find_model_spec
 from lingprobe.models.tokenization import ByteTokenizer
 from lingprobe.models.working_copy import (
     EnteredFromOutside,
     body_of,
+    has_two_stacks,
     is_spread,
     require_left_as_it_is,
     shapes_its_body,
@@ -76,7 +78,7 @@ def open_model(
         place = place if device_map is None else model.device
     else:
         model, tokenizer = source
-    with_loss = with_loss and model.get_output_embeddings() is not None
+    with_loss = with_loss and model.get_output_embeddings() is not None and not has_two_stacks(model)
     if spread := is_spread(model):
         require_left_as_it_is(model, None, dtype and resolve_dtype(dtype, place))
 
@@ -92,7 +94,7 @@ def open_model(
 
     def rebuild(seed: int, on_host: bool) -> tuple[Any, ModelSpec]:
         if spread:
-            new = untrained_twin(dispatched, seed, on_host).base_model
+            new = body_of(untrained_twin(dispatched, seed, on_host))
         else:
             with HOST, OwnGenerator(seed):  # where the seed decides the weights
                 new = type(body)(copy.deepcopy(body.config))
@@ -102,7 +104,7 @@ def open_model(
     def losses(batch: Batch) -> Tensor:
         with_head = network.with_head if from_outside else whole
         output = with_head(input_ids=batch.token_ids, attention_mask=batch.mask, use_cache=False)
-        return summed_cross_entropy(output.logits, batch)
+        return summed_cross_entropy(batch.at_tokens(output.logits[:, spec.layout.prefix :]), batch)
 
     loss = NextTokenLoss(losses, whole) if with_loss and spec.causal else None
     return LanguageModel(model.name_or_path or type(model).__name__, network, tokenizer, spec, rebuild, loss)
@@ -183,26 +185,24 @@ def device_for(
     return resolve_device(device or source[0].device)
 
 
-def load_pretrained(name: str, dtype: torch.dtype | None, with_head: bool) -> tuple[Any, Any]:
-    """The model, with or without its next-token head, and its tokenizer."""
-    from transformers import AutoModel, AutoModelForCausalLM
+def load_pretrained(
+    name: str, dtype: torch.dtype | None, with_head: bool, device_map: DeviceMap = None
+) -> tuple[Any, Any]:
+    """The model, with its next-token head or perhaps without, and its tokenizer. An adapter comes on its base model."""
 
-    def steerable(config: Any) -> Any:
-        require_steerable(config)
-        return AutoModelForCausalLM
+    def class_for(config: Any) -> Any:
+        if not with_head:
+            return _body_class(config)
+        if config.is_encoder_decoder or (kind := _head_class(config)) is None:
+            raise InputError(f"unsupported architecture {config.model_type}: steering takes a causal language model")
+        return kind
 
-    return _load(name, dtype, steerable if with_head else lambda config: AutoModel)
+    return _load(name, dtype, class_for, device_map)
 
 
 def load_with_any_head(name: str, dtype: torch.dtype | None, device_map: DeviceMap = None) -> tuple[Any, Any]:
     """With its next-token head if the checkpoint was saved with one."""
-    from transformers import AutoModel, AutoModelForCausalLM
-
-    def as_saved(config: Any) -> Any:
-        has_head = any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in config.architectures or ())
-        return AutoModelForCausalLM if has_head else AutoModel
-
-    return _load(name, dtype, as_saved, device_map)
+    return _load(name, dtype, lambda config: _saved_head_class(config) or _body_class(config), device_map)
 
 
 def load_classifier(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
@@ -215,21 +215,59 @@ def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
     with _loading(name):
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        adapter = Adapter.find(name)
+        holder = name if adapter is None or adapter.has_tokenizer() else adapter.base
+        return AutoTokenizer.from_pretrained(holder, trust_remote_code=False)
+
+
+def _head_class(config: Any) -> Any:
+    """The auto class that gives the next-token head, if any does. A multimodal model comes whole, as it was saved."""
+    import transformers
+    from transformers.models.auto import modeling_auto
+
+    lists = {
+        "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        "AutoModelForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,  # audio models too
+        "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    }
+    known = [name for name, families in lists.items() if config.model_type in families]
+    saved = [name for name in known if lists[name][config.model_type] in (config.architectures or ())]
+    if not known:  # a user may have registered a family
+        return transformers.AutoModelForCausalLM if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None
+    return getattr(transformers, (saved or known)[-1])
+
+
+def _saved_head_class(config: Any) -> Any:
+    endings = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Decoder"
+    return _head_class(config) if any(kind.endswith(endings) for kind in config.architectures or ()) else None
+
+
+def _body_class(config: Any) -> Any:
+    """Where `AutoModel` has no class, or one with other parts than the checkpoint's, the head has to come too."""
+    from transformers import MODEL_MAPPING, AutoModel
+
+    is_half = type(config).is_encoder_decoder and not config.is_encoder_decoder
+    if type(config) not in MODEL_MAPPING or is_half or config.get_text_config() is not config:
+        return _saved_head_class(config) or AutoModel
+    return AutoModel
 
 
 def _load(
-    name: str, dtype: torch.dtype | None, auto_class_for: Callable[[Any], Any], device_map: DeviceMap = None
+    name: str, dtype: torch.dtype | None, class_for: Callable[[Any], Any], device_map: DeviceMap = None
 ) -> tuple[Any, Any]:
     from transformers import AutoConfig, AutoTokenizer
 
-    with _loading(name), HOST:  # or it would load onto torch's default device
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
+    with _loading(name):
+        adapter = Adapter.find(name)
+    base, of_base = (adapter.base, {"revision": adapter.settings.get("revision") or "main"}) if adapter else (name, {})
+    with _loading(base, adapter), HOST:  # or it would load onto torch's default device
+        config = AutoConfig.from_pretrained(base, trust_remote_code=False, **of_base)
+        holder, of_holder = (name, {}) if adapter and adapter.has_tokenizer() else (base, of_base)
+        tokenizer = AutoTokenizer.from_pretrained(holder, config=config, trust_remote_code=False, **of_holder)
         if device_map is not None:  # it cannot be converted once it is spread
             dtype = dtype or resolve_dtype(None, resolve_device(None), config.dtype)
-        model, loading = auto_class_for(config).from_pretrained(
-            name,
+        model, loading = (adapter.model_class if adapter else class_for)(config).from_pretrained(
+            base,
             config=config,
             dtype=dtype or "auto",
             device_map=device_map,
@@ -237,15 +275,29 @@ def _load(
             use_kernels=False,  # they would be fetched from the hub, even for a local folder
             weights_only=True,
             output_loading_info=True,
+            **of_base,
         )
-    # transformers fills missing weights with random numbers. The pooler comes after the last layer.
-    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
-        raise InputError(f"the checkpoint {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
-    return model, tokenizer
+    # transformers fills missing weights with random numbers.
+    if missing := loading["missing_keys"] and _needed(model, loading["missing_keys"], adapter):
+        raise InputError(f"the checkpoint {base!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+    if adapter is None:
+        return model, tokenizer
+    with _loading(name), HOST, borrowed_generator(0):
+        return adapter.put_on(model), tokenizer
+
+
+def _needed(model: Any, missing: Iterable[str], adapter: Adapter | None) -> list[str]:
+    """A pooler comes after the last layer, and an adapter may bring a head. Only an encoder-decoder's encoder runs."""
+    brought = {key.removeprefix("base_model.model.") for key in adapter.shapes} if adapter else set()
+    has_no_head = has_two_stacks(model) and model.base_model is model
+    used = {id(weight) for weight in (body_of(model) if has_no_head else model).state_dict(keep_vars=True).values()}
+    weights = model.state_dict(keep_vars=True)
+    needed = (key for key in missing if key not in brought and (key not in weights or id(weights[key]) in used))
+    return sorted(key for key in needed if not (key.startswith("pooler.") or (adapter and ".pooler." in key)))
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _loading(name: str, adapter: Adapter | None = None) -> Iterator[None]:
     try:
         with _quiet_transformers():
             yield
@@ -253,7 +305,8 @@ def _loading(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # hub, safetensors and pickle errors share no narrower base class
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"cannot load the model {name!r}: {cause}") from error
+        whose = f", which the adapter {adapter.name!r} names as its base" if adapter else ""
+        raise InputError(f"cannot load the model {name!r}{whose}: {cause}") from error
 
 
 @shared_by_threads
@@ -318,6 +371,7 @@ def untrained_twin(model: Any, seed: int, on_host: bool) -> Any:
     """Newly initialised on the host, and left there or spread in the same way, but for the disk."""
     from accelerate import dispatch_model
 
+    model = model.get_base_model() if is_from_peft(model) else model
     places = {name: "cpu" if place == "disk" else place for name, place in model.hf_device_map.items()}
     with HOST, OwnGenerator(seed):
         fresh = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)

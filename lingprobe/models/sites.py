@@ -16,7 +16,7 @@ class Site(Protocol):
     first_layer: int  # 1, or 0 if it can also be read before the first block
 
     def width(self, spec: ModelSpec) -> int:
-        """Raises `InputError` for a model in which the site cannot be found."""
+        """In the layer where it is widest. Raises `InputError` for a model in which the site cannot be found."""
 
     def locate(self, spec: ModelSpec, layer: int) -> tuple[nn.Module, Side]:
         """The module whose first input, or first output, holds this layer's activations."""
@@ -31,8 +31,8 @@ class Residual:
         return spec.width
 
     def locate(self, spec: ModelSpec, layer: int) -> tuple[nn.Module, Side]:
-        if layer == 0:
-            return spec.blocks[0] if spec.entry is None else spec.entry, "input"
+        if layer == 0 or layer in spec.entries:
+            return spec.entries.get(layer, spec.blocks[0]), "input"
         return spec.blocks[layer - 1], "output"
 
 
@@ -42,10 +42,10 @@ class HeadOutputs:
     first_layer = 1
 
     def width(self, spec: ModelSpec) -> int:
-        return spec.heads * spec.head_width
+        return max((heads * width for heads, width in spec.head_shapes.values()), default=0)
 
     def locate(self, spec: ModelSpec, layer: int) -> tuple[nn.Module, Side]:
-        return spec.projections[layer - 1], "input"
+        return spec.projections[layer], "input"
 
 
 class AttentionOutput:
@@ -54,12 +54,12 @@ class AttentionOutput:
     first_layer = 1
 
     def width(self, spec: ModelSpec) -> int:
-        if spec.why_no_heads:
-            raise InputError(f"{spec.why_no_heads}, so the site attention cannot be read")
-        return spec.width
+        if not spec.attention_width:
+            raise InputError(f"the site attention cannot be read: {spec.why_no_heads or 'its width varies by layer'}")
+        return spec.attention_width
 
     def locate(self, spec: ModelSpec, layer: int) -> tuple[nn.Module, Side]:
-        return spec.projections[layer - 1], "output"
+        return spec.projections[layer], "output"
 
 
 class MlpHidden:

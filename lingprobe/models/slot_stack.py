@@ -26,6 +26,7 @@ from torch.nn import functional
 from lingprobe.data.raw_text import Annotator
 from lingprobe.data.sentence import Sentence, first_copies
 from lingprobe.models.capture import Batch, NextTokenLoss, summed_cross_entropy
+from lingprobe.models.projections import HeadShape
 from lingprobe.models.spec import ModelSpec
 from lingprobe.models.tokenization import ByteTokenizer, EncodedText, Frame, Tokens, places_in
 from lingprobe.utils.errors import InputError
@@ -95,10 +96,9 @@ class SlotStack(nn.Module):
         pairs = zip(self.model.atts, self.model.ffns, strict=False)
         return ModelSpec(
             blocks=self._slots,
-            projections=self._head_taps if editable else [],
+            projections=dict(enumerate(self._head_taps, 1)) if editable else {},
             width=width,
-            heads=heads,
-            head_width=width // heads,
+            head_shapes=dict.fromkeys(range(1, len(self._slots) + 1), HeadShape(heads, width // heads)),
             causal=True,
             positions=self.file.SEQ_LEN,
             vocabulary=max(tables, default=sys.maxsize),

@@ -19,6 +19,8 @@ import torch
 from torch import Tensor, nn
 from xxhash import xxh3_128
 
+from lingprobe.models import quantised
+from lingprobe.models.adapters import is_from_peft, weights_to_unmerge
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import linear
 
@@ -29,7 +31,8 @@ _LENDING = threading.RLock()
 FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"
 HOOKS = *FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks"
 # Their code does the same at every call, and treats all positions of a text alike.
-_LIBRARIES = {"torch", "transformers", "kernels", "huggingface_hub", "peft", "lingprobe", *sys.stdlib_module_names}
+_LIBRARIES = {"torch", "transformers", "kernels", "huggingface_hub", "peft", "bitsandbytes", "lingprobe"}
+_LIBRARIES |= sys.stdlib_module_names
 _WITHOUT_EFFECT = "training", "_output_capturing_hooks_installed"
 
 
@@ -54,6 +57,7 @@ def plain_copy(model: nn.Module, device: torch.device | None, dtype: torch.dtype
             hooks.clear()
             hooks.update((key, partial(_run_hook, weakref.ref(original), hook)) for key, hook in kept)
         vars(module).pop("_output_capturing_hooks_installed", None)
+        quantised.keep_packing(module)
         if device is not None and is_placed(module):  # on one device there is nothing left to move
             del vars(module)["_hf_hook"]
             vars(module)["forward"] = vars(module).pop("_old_forward")
@@ -123,10 +127,18 @@ def _shared_parts(model: nn.Module, device: torch.device | None, dtype: torch.dt
             # Position tables and masks meet the activations, in their dtype. Rotary frequencies are wrong in 16 bits.
             is_table = buffer.is_floating_point() and buffer.ndim > 1 and "freq" not in name
             parts[id(buffer)] = buffer.detach().to(device, dtype if is_table else None)
-    for weight in model.parameters():
-        converted = weight.detach().to(device, dtype if weight.is_floating_point() else None)
+        parts |= quantised.shared_parts(module, device) if quantised.is_quantised(module) else {}
+    edited = {id(weight) for module in model.modules() for weight in _edited_as_it_runs(module)}
+    for weight in (own for own in model.parameters() if id(own) not in parts):
+        is_plain = weight.is_floating_point() and weight.itemsize > 1  # an 8-bit float goes with a scale
+        converted = weight.detach().to(device, dtype if is_plain else None, copy=id(weight) in edited)
         parts[id(weight)] = nn.Parameter(converted, requires_grad=False)
     return parts
+
+
+def _edited_as_it_runs(module: nn.Module) -> list[Tensor]:
+    """Weights that a forward pass would change in place. RWKV scales its own down when it is first evaluated."""
+    return list(module.parameters()) if vars(module).get("layers_are_rescaled") is False else weights_to_unmerge(module)
 
 
 def _uncopyable(model: nn.Module, shared: dict[int, object]) -> dict[int, object]:
@@ -219,10 +231,6 @@ def is_custom(module: nn.Module) -> bool:
     return wrapper_name(module) is not None or _is_foreign(type(module)) or _is_foreign(type(module).forward)
 
 
-def is_from_peft(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("peft.")
-
-
 def is_customised(model: nn.Module) -> bool:
     """Whether it runs any hook, wrapped `forward` or code of the user's own."""
     return any(map(is_custom, model.modules())) or any(map(_is_foreign, _functions_in_reach(model)))
@@ -296,10 +304,16 @@ def _checksum(tensors: list[Tensor]) -> list[str]:
 
 
 def body_of(model: Any) -> Any:
-    """Without its head, and without wrappers such as peft's."""
+    """Without its head, and without wrappers such as peft's. That of an encoder-decoder is its encoder."""
     while (inner := getattr(model, "base_model", model)) is not model:
         model = inner
-    return model
+    return model.get_encoder() if has_two_stacks(model) else model
+
+
+def has_two_stacks(model: Any) -> bool:
+    """Whether it is an encoder-decoder. Its parts may share its config."""
+    is_stated = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    return is_stated and hasattr(model, "get_encoder") and model.get_encoder() is not model
 
 
 def shapes_its_body(model: Any) -> bool:

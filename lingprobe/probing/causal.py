@@ -55,7 +55,9 @@ class _Ablations:
         self.sentences = text_numbers(self.test.sources)
         # The next-token head has weights of its own, on which no activation depends.
         self._loss_digest = self.model.loss and study.loader.is_cached and run_digests(self.model)[-1]
-        self.swept_layers = [layer for layer in study.layers if layer > 0 and study.config.sweep]
+        self.swept_layers = [
+            layer for layer in study.layers if layer in self.model.spec.head_shapes and study.config.sweep
+        ]
         self.replacements = self._replacements()
         self.intact_loss = self._loss("intact loss", [])
 
@@ -79,14 +81,15 @@ class _Ablations:
         study, spec, rows = self.study, self.model.spec, len(self.test.sources)
         spare = self.room - study.loader.overhead.interventions
         most = max(spare // (2 * rows * SITES[study.config.site].width(spec) * self.model.network.dtype.itemsize), 1)
-        parts = torch.arange(1, spec.heads + 1, device=HOST).split(most)
-        groups = [[Head(layer, head) for head in part.tolist()] for layer in self.swept_layers for part in parts]
+        layers = [[Head(k, h + 1) for h in range(spec.head_shapes[k].heads)] for k in self.swept_layers]
+        groups = [heads[first : first + most] for heads in layers for first in range(0, len(heads), most)]
         with study.progress("ablating each head", rows * sum(map(len, self.world.share(groups)))) as advance:
             by_group = self.world.map(lambda heads: self._each_of(heads, intact, advance), groups)
         before = {own.task.name: own.outcome.at([Cell(study.layers[-1])]) for own in intact}
-        for first in range(0, len(groups), len(parts)):
-            for task in by_group[first]:
-                outcome = Outcome.join([own[task] for own in by_group[first : first + len(parts)]])
+        for layer in self.swept_layers:
+            parts = [own for heads, own in zip(groups, by_group, strict=True) if heads[0].layer == layer]
+            for task in parts[0]:
+                outcome = Outcome.join([own[task] for own in parts])
                 yield from outcome.scores(task, SWEEP, before.get(task, self.intact_loss))
 
     def _each_of(
@@ -128,7 +131,7 @@ class _Ablations:
         study, config, spec = self.study, self.study.config, self.model.spec
         layers = sorted({head.layer for head in config.ablated} | set(self.swept_layers))
         if config.ablation_mode == "zero":
-            return dict.fromkeys(layers, torch.zeros(spec.heads, spec.head_width, device=HOST))
+            return {layer: torch.zeros(spec.head_shapes[layer], device=HOST) for layer in layers}
         windows = [window for window in study.dataset.text.windows if window.rows[0] < study.dataset.training_rows]
 
         def own_sums() -> Tensor:
@@ -137,7 +140,9 @@ class _Ablations:
                 return summed_outputs(self.model, own, layers, advance, self.room)
 
         sums = study.loader.summed(("head outputs", layers, [window.token_ids for window in windows]), own_sums)
-        return dict(zip(layers, sums / sum(len(window.token_ids) for window in windows), strict=True))
+        means = sums.flatten() / sum(len(window.token_ids) for window in windows)
+        parts = means.split([HookPoint(layer, HEADS).width(spec) for layer in layers])
+        return {layer: own.view(spec.head_shapes[layer]) for layer, own in zip(layers, parts, strict=True)}
 
     @contextmanager
     def _without(self, heads: list[Head], batch: Batch | None = None) -> Iterator[None]:
@@ -226,7 +231,7 @@ def _patch(study: Study, head: Head, pairs: Pairs, fitted: Fitted, room: int, pl
 
     def give(outputs: Tensor, batch: Batch) -> Any:
         by_token = outputs[batch.rows].repeat_interleave(batch.span_lengths, dim=0, output_size=len(batch.positions))
-        return replacing(model.spec, head, by_token, batch.positions)
+        return replacing(model.spec, head, by_token, batch)
 
     with study.progress(f"patching {head}", 3 * len(text.sources)) as advance:
         given = _head_outputs(study, head, torch.stack([pairs.donors.rows, pairs.controls.rows]), room)
@@ -252,7 +257,7 @@ def _head_outputs(study: Study, head: Head, rows: Tensor, room: int) -> Tensor:
     """[*rows.shape, head_width], for rows of the training text."""
     distinct, places = rows.unique(return_inverse=True)
     network, spec, text = study.model.network, study.model.spec, study.dataset.text.part(distinct.tolist())
-    found = torch.empty(len(distinct), spec.heads, spec.head_width, dtype=network.dtype, device=HOST)
+    found = torch.empty(len(distinct), *spec.head_shapes[head.layer], dtype=network.dtype, device=HOST)
     tokens = tokens_per_batch(network.device, bytes_per_token(network, spec, text.windows), room)
     point = HookPoint(head.layer, RESIDUAL if spec.heads_are_slices else HEADS)
     capture_into(network, spec, text.windows, {point: found.flatten(1)}, tokens)

@@ -9,7 +9,7 @@ from tiny_models import CAUSAL, ENCODERS, sample_sentences, tiny_model, tiny_tok
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel
 
-from lingprobe import InputError, probe
+from lingprobe import InputError
 from lingprobe.data.sentence import Sentence, Word
 from lingprobe.models.capture import capture
 from lingprobe.models.loading import open_model
@@ -126,18 +126,11 @@ def test_bf16_follows_fp32():
     assert (half - full).norm() < 0.03 * full.norm()
 
 
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("t5", {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}),
-        ("mamba", {"hidden_size": 8, "num_hidden_layers": 2}),
-        ("albert", {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8}),
-        ("vit", {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8}),
-    ],
-)
-def test_unsupported_architectures(family, options):
-    model = AutoModel.from_config(AutoConfig.for_model(family, **options))
-    with pytest.raises(InputError, match=f"unsupported architecture {type(model).__name__}"):
+def test_a_model_that_reads_no_text_is_refused():
+    model = AutoModel.from_config(
+        AutoConfig.for_model("vit", hidden_size=8, num_attention_heads=2, intermediate_size=8)
+    )
+    with pytest.raises(InputError, match="unsupported architecture ViTModel: it does not read text"):
         open_model((model, tiny_tokenizer()))
 
 
@@ -198,24 +191,6 @@ def test_a_change_deep_down_counts_only_if_the_padding_causes_it():
         model = other_family("llama", num_hidden_layers=3, initializer_range=0.3)
         model.layers[2].mlp.register_forward_hook(hook)
         assert open_model((model, tiny_tokenizer())).spec.batching == batching
-
-
-def test_a_hybrid_model_gives_its_layers_but_no_heads(treebank):
-    kinds = {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}
-    pair = other_family("lfm2", **kinds), tiny_tokenizer()
-    with pytest.raises(InputError, match=r"unsupported architecture Lfm2Model: not every block .* --no-heads"):
-        probe(pair, *treebank)
-    found, text = run(*pair, sample_sentences()[:1], "every", with_heads=False)
-    states = pair[0](torch.tensor([text.windows[0].token_ids]), output_hidden_states=True).hidden_states
-    assert_close(found.layers[:, 1], states[1][0, [span[0] for span in text.windows[0].spans]])
-
-
-def test_blocks_without_one_output_for_each_token_are_refused():
-    looped = tiny_model("llama")
-    looped.model.layers[1] = looped.model.layers[0]
-    for model, reason in (looped, "more than once"), (other_family("longformer", attention_window=4), "residual"):
-        with pytest.raises(InputError, match=f"unsupported architecture .*{reason}"):
-            open_model((model, tiny_tokenizer()))
 
 
 def test_a_checkpoint_with_missing_weights_is_refused(tmp_path):

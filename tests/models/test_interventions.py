@@ -60,7 +60,7 @@ def test_ablating_a_head_equals_zeroing_its_part_of_the_output_projection(family
 def test_variants_reuse_the_layers_below_the_cut(family):
     model, tokenizer, sentences = tiny_model(family), tiny_tokenizer(family), sample_sentences()[:5]
     opened, calls = open_model((model, tokenizer), with_loss=True), []
-    opened.spec.projections[0].register_forward_hook(lambda *arguments: calls.append(1))
+    opened.spec.projections[1].register_forward_hook(lambda *arguments: calls.append(1))
     edits = [lambda batch, head=head: replacing(opened.spec, Head(2, head), torch.zeros(())) for head in (1, 3)]
     text = encode(sentences, tokenizer, opened.spec, "mean")
     found = run_variants(
@@ -100,7 +100,7 @@ def test_mean_ablation_uses_the_mean_over_training_tokens(treebank):
     mean, opened = torch.cat(seen).mean(0).view(3, -1), open_model((model, tokenizer))
     text = encode(sentences, tokenizer, opened.spec, "last")
     tokens = sum(len(window.token_ids) for window in text.windows)
-    assert_close(summed_outputs(opened, text.windows, [1], lambda rows: None)[0].float() / tokens, mean)
+    assert_close(summed_outputs(opened, text.windows, [1], lambda rows: None).view_as(mean).float() / tokens, mean)
     cut = without(model, (1, 2))
     projection_of(cut, 1)[0].bias.data += projection_of(model, 1)[1][:, 1] @ mean[1]
     table = probe((model, tokenizer), *treebank, "depth", ablate=(1, 2), ablate_mode="mean", heads=False).table
