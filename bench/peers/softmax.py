@@ -16,6 +16,7 @@ Pass = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 Steps = Iterator[tuple[Tensor, Tensor]]  # the weights and the objectives, after each step
 _WIDEST_PRECONDITIONED = 1024
 _MOST_STEPS = 2000
+_FORCING, _MOST_CG_STEPS = 0.2, 200
 
 
 def eager_pass(weights: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,6 +68,11 @@ def newton(problem: Problem) -> Fit:
     return fit_each(problem.in_groups(), lambda group, inputs: _until_goals(group, _newton_steps(group, inputs)))
 
 
+def newton_cg(problem: Problem) -> Fit:
+    """With one weight vector for two classes."""
+    return fit_each(problem.in_groups(), lambda group, inputs: _until_goals(group, newton_cg_steps(group, inputs)))
+
+
 def _until_goals(problem: Problem, steps: Steps) -> Tensor:
     for weights, values in islice(steps, _MOST_STEPS):
         if problem.goals is None or (values <= problem.goals).all():
@@ -87,6 +93,45 @@ def _newton_steps(problem: Problem, standardised: Tensor) -> Steps:
         gradient = (chances - truth) @ inputs / rows + penalty * weights
         hessian = (inputs.mT * (chances * (1 - chances) / rows)) @ inputs + penalty.diag()
         weights = weights - torch.cholesky_solve(gradient.mT, torch.linalg.cholesky(hessian)).mT
+
+
+def newton_cg_steps(problem: Problem, inputs: Tensor, start: Tensor | None = None) -> Steps:
+    """Each step solves its system until the residual has shrunk by `_FORCING`, and backtracks."""
+    (cells, rows, width), is_binary = inputs.shape, problem.classes == 2
+    truth = functional.one_hot(problem.targets).T[is_binary:].to(inputs.dtype)
+    penalty = functional.pad(inputs.new_full((width,), float(problem.l2) / (1 + is_binary)), (0, 1))
+
+    def pulled(residuals: Tensor) -> Tensor:
+        return torch.cat([residuals @ inputs, residuals.sum(2, keepdim=True)], dim=2) / rows
+
+    def objectives(point: Tensor, logits: Tensor) -> Tensor:
+        totals = functional.softplus(logits) if is_binary else logits.logsumexp(1, keepdim=True)
+        return (totals.sum((1, 2), keepdim=True) - _dot(logits, truth)) / rows + _dot(penalty * point, point) / 2
+
+    point = inputs.new_zeros(cells, len(truth), width + 1)
+    if start is not None:
+        point = start[:, 1:] - start[:, :1] if is_binary else start
+    value = objectives(point, logits := apply(point, inputs))
+    while True:
+        yield torch.cat([-point, point], dim=1) / 2 if is_binary else point, value.flatten()
+        chances = logits.sigmoid() if is_binary else logits.softmax(1)
+        residual = direction = -pulled(chances - truth) - penalty * point
+        step, change, size = torch.zeros_like(point), torch.zeros_like(logits), _dot(residual, residual)
+        enough = size * _FORCING**2
+        for _ in range(_MOST_CG_STEPS):
+            moved = apply(direction, inputs)
+            mean = chances * moved if is_binary else (chances * moved).sum(1, keepdim=True)
+            curved = pulled(chances * (moved - mean)) + penalty * direction
+            length = (size / _dot(direction, curved)).nan_to_num(0.0)
+            step, change, residual = step + length * direction, change + length * moved, residual - length * curved
+            last, size = size, _dot(residual, residual)
+            if (size <= enough).all():
+                break
+            direction = residual + (size / last).nan_to_num(0.0) * direction
+        length = torch.ones_like(value)
+        while (worse := (new := objectives(point + length * step, logits + length * change)) > value + 1e-6).any():
+            length = torch.where(worse, length / 2, length)
+        point, logits, value = point + length * step, logits + length * change, new
 
 
 def _lbfgs_steps(problem: Problem, inputs: Tensor, one_pass: Pass, start: Tensor | None = None) -> Steps:
