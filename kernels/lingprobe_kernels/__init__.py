@@ -9,7 +9,7 @@ from lingprobe_kernels.cuda_graph import CudaGraphs
 from lingprobe_kernels.design.reference import Design, centred_pieces
 from lingprobe_kernels.devices import HOST, fitting_device, has_triton_products, indexed, widest_float
 from lingprobe_kernels.lbfgs.reference import LbfgsState
-from lingprobe_kernels.matmul import batched_product, full_precision, linear, row_products, times_transposed
+from lingprobe_kernels.matmul import batched_product, full_precision, linear, row_products
 from lingprobe_kernels.memory import allocate, free_bytes, in_parts_that_fit, piece_size
 from lingprobe_kernels.ridge.torch_impl import factorised, solved
 from lingprobe_kernels.steering.reference import Bags, StepRule
@@ -47,7 +47,6 @@ __all__ = [
     "row_products",
     "shared_by_threads",
     "solved",
-    "times_transposed",
     "widest_float",
     "window_positions",
 ]

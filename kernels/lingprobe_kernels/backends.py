@@ -20,7 +20,7 @@ from lingprobe_kernels.devices import HOST, indexed, triton_obstacle
 from lingprobe_kernels.lbfgs.reference import LbfgsState
 from lingprobe_kernels.steering.reference import Bags, StepRule
 
-_FOLDERS = "design", "ridge", "softmax_xent", "lbfgs", "blocks", "cache_attention", "steering"
+_FOLDERS = "design", "ridge", "softmax_xent", "lbfgs", "span", "blocks", "cache_attention", "steering"
 # For each back end: the dtype of its standardised features, and its files, of which a later one overrides an earlier.
 _IMPLEMENTATIONS = {
     "triton": (torch.float16, ["reference", "torch_impl", "triton_impl"]),
@@ -42,12 +42,15 @@ class Operations:
     moments: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
     ridge_solve: Callable[[Tensor, Tensor, Tensor], Tensor]
     variances: Callable[[Tensor, Tensor, Tensor], Tensor]
+    means_and_variances: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
     standardise: Callable[[Tensor, Tensor, Tensor, Tensor, Design], None]
     softmax_xent: Callable[..., tuple[Tensor, Tensor]]
     margins: Callable[[Design, Tensor, Tensor, Tensor], Tensor]
     doubt_moments: Callable[[Design, Tensor, Tensor, Tensor], Tensor]
     lbfgs_record: Callable[[LbfgsState, Tensor, Tensor], None]
     lbfgs_propose: Callable[[LbfgsState, float, int], None]
+    row_outputs: Callable[[Design, Tensor, Tensor | None], Tensor]
+    row_combinations: Callable[[Design, Tensor, Tensor | None], Tensor]
     project: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     frozen_product: Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]
     gelu: Callable[[Tensor], tuple[Tensor, Tensor]]

@@ -40,13 +40,6 @@ def batched_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(left, right)
 
 
-def times_transposed(vectors: Tensor, matrices: Tensor) -> Tensor:
-    """vectors @ matrices.mT, for a few vectors and large matrices, which oneDNN copies unless they come first."""
-    if vectors.shape[1] > 1 and _suits_onednn(vectors, vectors.shape[1] * matrices[0].numel()):
-        return torch.stack([linear(matrix, own).T for own, matrix in zip(vectors, matrices, strict=True)])
-    return torch.bmm(vectors, matrices.mT)
-
-
 def row_products(rows: Tensor) -> Tensor:
     """rows @ rows.mT. A CPU multiplies one triangle, and mirrors it."""
     cells, count, width = rows.shape

@@ -19,7 +19,7 @@ _REFRESH_EVERY = 4
 _MIN_CURVATURE = 1e-7
 _DAMPING = 0.02
 _MARGIN = 4
-_SHARE_WORTH_A_COPY = 0.7
+_SHARE_WORTH_A_COPY = 0.8
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Fits(PerCell):
 
     @classmethod
     def without_features(cls, span: Span, loss: Loss, shares: Tensor) -> Fits:
-        intercepts = loss.prior(shares).repeat(len(span.matrix), 1, 1, 1, 1)
+        intercepts = loss.prior(shares).repeat(len(span.axes), 1, 1, 1, 1)
         weights, outputs = span.zeros(*intercepts.shape[2:4]), intercepts.repeat(1, 1, 1, 1, shares.shape[2])
         iterations = torch.zeros_like(intercepts[..., :1, :], dtype=torch.long)
         return cls(weights, intercepts, outputs, iterations, iterations == 0)
@@ -119,6 +119,7 @@ class Tolerance:
     is_strict: bool  # whether to assume the worst of the directions that the preconditioner does not know
 
 
+@torch.inference_mode()  # which spares each of the many small operations a quarter of its time
 def minimize(
     span: Span, loss: Loss, shares: Tensor, l2: Tensor, whole: Fits, tolerance: Tolerance, max_iter: int
 ) -> None:
@@ -161,7 +162,7 @@ class _Search(PerCell):
             )
             if tolerance.is_strict:  # no curvature is below the penalty's
                 self.allowed /= (self.preconditioner.rest.amax(-2, keepdim=True) / l2).add_(_MARGIN + iteration)
-        ascent = self.preconditioner.solve(span, gradient, isinstance(loss, CrossEntropy) and not loss.is_binary)
+        ascent = self.preconditioner.solve(span, gradient)
         size = gradient.dot(ascent)  # twice the gap, if the preconditioner were exact
         self.fits.running.masked_fill_(size.abs() < self.allowed, False)
         if self.gradient is not None:
@@ -224,13 +225,13 @@ class _Preconditioner(PerCell):
         rest = spreads[..., :4].mean(-1, keepdim=True) + l2  # as on the weakest axes
         return cls(centres, spreads + l2, total, rest)
 
-    def solve(self, span: Span, gradient: _Vector, zero_sum: bool) -> _Vector:
+    def solve(self, span: Span, gradient: _Vector) -> _Vector:
         coordinates = span.coordinates(gradient.weights)
         solved = torch.addcmul(coordinates, gradient.intercepts, self.centres, value=-1).div_(self.on_axes)
         intercepts = gradient.intercepts / self.of_intercept - (solved * self.centres).sum(-1, keepdim=True)
         weights = span.along_axes(solved.addcdiv_(coordinates, self.rest, value=-1))
         weights.addcdiv_(gradient.weights, self.rest)
-        if zero_sum:
+        if span.zero_sum:
             weights, intercepts = _zero_sum(weights), _zero_sum(intercepts)
         return _Vector(weights, intercepts)
 

@@ -34,7 +34,7 @@ def cross_validate(
 
     `held_out`, [folds, rows], is true once for each row. `row_weights` are in fp64, and sum to 1.
     """
-    cells, device, dtype = len(span.matrix), held_out.device, span.matrix.dtype
+    cells, device, dtype = len(span.axes), held_out.device, span.axes.dtype
     scored, kept = held_out * row_weights, ~held_out * row_weights
     shares, own_fold = (kept / kept.sum(1, keepdim=True)).to(dtype)[:, None], held_out[:, None].to(dtype)
     steps = torch.arange((judge.strongest - _WEAKEST) * _STEPS_PER_DECADE + 1, dtype=torch.float64, device=device)

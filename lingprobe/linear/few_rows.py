@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lingprobe.linear.conjugate import CrossEntropy, Fits, Tolerance, minimize
 from lingprobe.linear.cross_validation import Judge, cross_validate
-from lingprobe.linear.folds import FOLDS, assign_folds, membership, row_shares
+from lingprobe.linear.folds import assign_folds, membership, row_shares
 from lingprobe.linear.grid import (
     TOLERANCE,
     VALIDATION_SHARE,
@@ -20,14 +20,13 @@ from lingprobe.linear.grid import (
     hold_out,
     near_accuracy,
 )
-from lingprobe.linear.span import Span, StandardRows, gram_pays, span_bytes
-from lingprobe_kernels import HOST, Operations, in_parts_that_fit, times_transposed
+from lingprobe.linear.span import Plan, Span, StandardRows
+from lingprobe_kernels import Design, Operations, in_parts_that_fit
 
 _TOLERANCE = Tolerance(share=2e-2, least=TOLERANCE / 100, most=TOLERANCE, is_strict=True)
 # A cell that needs more is better served by L-BFGS.
-_MAX_ITER = 250
-# Outputs that are off by e cost the objective at most e²/4.
-_MAX_SQUARED_ERROR = TOLERANCE / 2
+_MAX_ITER = 800
+_MAX_ROUNDING_GAP = TOLERANCE / 5
 _STRONGEST = 1
 _LOG_LOSS_SHARE = 1 / 7
 _NEGLIGIBLE_STANDARD_ERRORS = 0.35
@@ -43,19 +42,18 @@ def fit_few_rows(
     penalties: Tensor | None,
 ) -> ProbeGrid:
     """As `fit_softmax`. A cell that is too ill-conditioned for this solver comes back unconverged."""
-    count, device, dtype = len(labels), labels.device, torch.promote_types(ops.feature_dtype, torch.float32)
-    held_out = None
+    device, held_out = labels.device, None
     if penalties is None:
         held_out = membership(assign_folds(groups, settings.seed, labels)).to(device)
     elif settings.validate:
         held = hold_out(groups, VALIDATION_SHARE, settings.seed)[1].to(device)
         held_out = torch.zeros_like(labels, dtype=torch.bool).index_fill_(0, held, True)[None]
-    loss, as_gram = (
-        CrossEntropy.of(labels, classes, dtype),
-        gram_pays(count, features.width, classes, penalties is None, device),
+    plan = plan_for(ops, features, classes, penalties is None, device)
+    loss = CrossEntropy.of(labels, classes, torch.promote_types(plan.dtype, torch.float32))
+    job, size = (
+        _Job(ops, loss, row_shares(features), held_out, plan, settings),
+        features.group_size(plan.bytes_per_cell),
     )
-    job = _Job(ops, loss, row_shares(features), held_out, as_gram, settings)
-    size = features.group_size(_bytes_per_cell(count, features.width, classes, penalties is None, dtype, device))
 
     def fit_group(cells: slice) -> ProbeGrid:
         return job.fit(features.select(cells), None if penalties is None else penalties[cells])
@@ -63,21 +61,8 @@ def fit_few_rows(
     return ProbeGrid.join(list(in_parts_that_fit(features.cells, size, fit_group)))
 
 
-def few_rows_scratch(ops: Operations, features: Features, classes: int, searches: bool, device: torch.device) -> int:
-    """As `softmax_scratch`, with the Gram matrices that tasks share."""
-    rows, dtype = len(features.rows), torch.promote_types(ops.feature_dtype, torch.float32)
-    per_cell = _bytes_per_cell(rows, features.width, classes, searches, dtype, device)
-    if device != HOST:
-        return per_cell
-    shared = features.cells * rows**2 * dtype.itemsize * gram_pays(rows, features.width, classes, searches, device)
-    return features.group_size(per_cell) * per_cell + shared
-
-
-def _bytes_per_cell(
-    rows: int, width: int, classes: int, searches: bool, dtype: torch.dtype, device: torch.device
-) -> int:
-    columns = (FOLDS if searches else 2) * (1 if classes == 2 else classes)
-    return span_bytes(rows, width, columns, gram_pays(rows, width, classes, searches, device), dtype)
+def plan_for(ops: Operations, features: Features, classes: int, searches: bool, device: torch.device) -> Plan:
+    return Plan.of(ops, features, 1 if classes == 2 else classes, searches, device)
 
 
 @dataclass(frozen=True)
@@ -86,13 +71,14 @@ class _Job:
     loss: CrossEntropy
     row_weights: Tensor  # fp64, summing to 1
     held_out: Tensor | None  # [folds, rows]; a single one where the penalty is only to be scored
-    as_gram: bool
+    plan: Plan
     settings: SolverSettings
 
     def fit(self, features: Features, l2: Tensor | None) -> ProbeGrid:
         loss, held_out, dtype = self.loss, self.held_out, self.loss.truth.dtype
-        rows = StandardRows.of(self.ops, features, features.centre(), dtype)
-        span = Span.of(self.settings.gram(features, rows.values) if self.as_gram else rows.values, self.as_gram)
+        rows = StandardRows.of(self.ops, features, features.centre(), self.plan.dtype)
+        gram = self.settings.gram(features, rows.design.values) if self.plan.as_gram else None
+        span = replace(Span.of(self.ops, rows.design, gram), zero_sum=not loss.is_binary)
         shares, max_iter = self.row_weights[None], min(self.settings.max_iter, _MAX_ITER)
         if l2 is None and held_out is not None:
             judge = Judge(_STRONGEST, self._measure, partial(_in_noise, rows=len(features.rows)))
@@ -108,14 +94,24 @@ class _Job:
                 scored = held_out[0] * self.row_weights
                 validation = self._measure(fits.outputs[:, 0, 1])[1].double() @ (scored / scored.sum())
         weights, intercepts = fits.weights[:, 0, 0], fits.intercepts[:, 0, 0]
-        weights = weights @ rows.values if self.as_gram else weights
-        # The outputs were only ever updated, through rounded products. Are they still those of the weights?
-        errors = (times_transposed(weights, rows.values) + intercepts - fits.outputs[:, 0, 0]).square_().sum(1)
-        converged = ~fits.running[:, 0, 0, 0, 0] & (errors.double() @ self.row_weights < _MAX_SQUARED_ERROR)
+        weights = weights if gram is None else self.ops.row_combinations(rows.design, weights, None)
+        gaps = self._rounding_gaps(rows.design, weights, fits, l2)
+        converged = ~fits.running[:, 0, 0, 0, 0] & (gaps < _MAX_ROUNDING_GAP)
         if loss.is_binary:
             weights, intercepts = (torch.cat([-own, own], dim=1) / 2 for own in (weights, intercepts))
         coef, intercept = (own.to(rows.centre.dtype) for own in rows.probe(weights, intercepts[..., 0]))
         return ProbeGrid(rows.centre, coef, intercept, l2, fits.iterations[:, 0, 0, 0, 0], converged, validation)
+
+    def _rounding_gaps(self, rows: Design, weights: Tensor, fits: Fits, l2: Tensor) -> Tensor:
+        """The most that rounding can have cost each objective."""
+        outputs, shares = fits.outputs[:, 0, 0], self.row_weights.to(weights.dtype)
+        # The outputs were only ever updated, through rounded products. One that is off by e costs at most e²/4.
+        drift = (self.ops.row_outputs(rows, weights, None) + fits.intercepts[:, 0, 0] - outputs).square_().sum(
+            1
+        ) @ shares
+        # Rounded features add noise to the gradient, in step with the residuals.
+        noise = self.loss.derivatives(outputs, shares)[0].square_().sum((1, 2)) * (self.plan.width * rows.rounding**2)
+        return drift / 4 + noise / (2 * self.loss.penalty_factor * l2)
 
     def _measure(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's loss, and whether it is right. Log-loss alone prefers penalties that cost accuracy."""

@@ -16,7 +16,7 @@ from lingprobe.utils.devices import download_together, operations_for
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST, Operations, centred_pieces, free_bytes, full_precision, piece_size, row_products
 
-_CENTRE_ROWS = 15
+_CENTRE_ROWS = 3**3
 _MIN_BUDGET = 2**25
 _CPU_BUDGET = 2**28
 GPU_SCRATCH = 3  # the most that a solver takes on a GPU, as a multiple of the activations that it is given
@@ -123,19 +123,29 @@ class Features:
         groups = -(-self.cells // max(budget // bytes_per_cell, 1))
         return -(-self.cells // groups)
 
+    def scratch(self, bytes_per_cell: int, gram_bytes: int, device: torch.device) -> int:
+        """The bytes of a group, and of the Gram matrices that tasks share. A GPU can take one cell at a time."""
+        if device != HOST:
+            return bytes_per_cell
+        return self.group_size(bytes_per_cell) * bytes_per_cell + self.cells * gram_bytes
+
     def centre(self) -> Tensor:
         """A typical value of each feature, to subtract before squaring.
 
         The intercept is free, so any value near the mean will do. A median of a few rows needs no pass
         over the data, and turns a constant feature into exact zeros.
         """
-        few = self.rows[:: -(-len(self.rows) // _CENTRE_ROWS)]
-        if self.weights is not None:  # rows that hardly count may lie anywhere
+        places = torch.linspace(0.02, 0.98, _CENTRE_ROWS, device=self.rows.device)
+        if self.weights is None:
+            few = (places * len(self.rows)).long()
+        else:  # rows that hardly count may lie anywhere
             running = self.weights.cumsum(0)
-            few = self.rows[
-                torch.searchsorted(running, running[-1] * torch.linspace(0.03, 0.97, _CENTRE_ROWS, device=few.device))
-            ]
-        return self.values[few].to(self.dtype).median(0).values
+            few = torch.searchsorted(running, running[-1] * places)
+        values = self.values.index_select(0, self.rows[few]).to(self.dtype)
+        while len(values) > 1:  # medians of three, at a fraction of the cost of `median`
+            first, second, third = values.chunk(3)
+            values = third.clamp(torch.minimum(first, second), torch.maximum(first, second))
+        return values[0]
 
     def centred(self, centre: Tensor) -> Iterator[tuple[slice, Tensor]]:
         return centred_pieces(self.values, self.rows, centre)
@@ -143,12 +153,18 @@ class Features:
     def variances(self, ops: Operations, centre: Tensor) -> Tensor:
         if self.weights is None:
             return ops.variances(self.values, self.rows, centre)
+        return self.means_and_variances(ops, centre)[1]
+
+    def means_and_variances(self, ops: Operations, centre: Tensor) -> tuple[Tensor, Tensor]:
+        """The means are measured from `centre`."""
+        if self.weights is None:
+            return ops.means_and_variances(self.values, self.rows, centre)
         shares, sums = self.weights / self.weights.sum(), self.weights.new_zeros(2, centre.numel())
         for part, piece in self.centred(centre):
             own, flat = shares[part].to(piece.dtype), piece.flatten(1)
             sums[0] += own @ flat
             sums[1] += own @ flat.square_()
-        return (sums[1] - sums[0].square()).view_as(centre)
+        return sums[0].view_as(centre), (sums[1] - sums[0].square()).view_as(centre)
 
     def require_finite(self, summary: Tensor) -> None:
         """`summary` is anything that every value went into, so that good data costs no pass of its own."""

@@ -24,7 +24,7 @@ from lingprobe.linear.grid import (
     weighted_mean,
     weighted_variance,
 )
-from lingprobe.linear.span import Span, StandardRows, gram_pays, span_bytes
+from lingprobe.linear.span import Plan, Span, StandardRows
 from lingprobe.utils.devices import operations_for
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import (
@@ -84,7 +84,7 @@ def fit_ridge(
             grid.overwrite(slice(cell, cell + 1), fit(slice(cells.start + cell, cells.start + cell + 1), torch.float64))
         return grid
 
-    size = features.group_size(_bytes_per_cell(features, targets.shape[1], penalties is None, device))
+    size = features.group_size(_bytes_per_cell(ops, features, targets.shape[1], penalties is None, device))
     with full_precision(device):
         grid = ProbeGrid.join(list(in_parts_that_fit(features.cells, size, fit_group)))
     if not grid.coef.isfinite().all():
@@ -143,14 +143,15 @@ def _cross_validate(
     row_weights, in_noise = row_shares(features), partial(_in_noise, rows=len(targets))
     if _iterates(len(targets), features.width):
         spread = weighted_variance(targets, features.weights).sum().clamp_min(torch.finfo(targets.dtype).tiny)
-        truth = (targets * spread.rsqrt()).T.contiguous()
+        span = system.span()
+        truth = (targets * spread.rsqrt()).T.to(span.axes.dtype).contiguous()
 
         def measure(outputs: Tensor) -> tuple[Tensor, Tensor]:
             errors = (outputs - truth).square_().sum(-2)
             return errors, errors
 
         judge = Judge(_STRONGEST, measure, in_noise)
-        l2, error, _ = cross_validate(system.span(), SquaredError(truth), judge, held_out, row_weights)
+        l2, error, _ = cross_validate(span, SquaredError(truth), judge, held_out, row_weights)
         return l2, error * spread
     criterion = Criterion(row_weights.new_tensor(_PATH[::-1]), held_out.double() @ row_weights, in_noise)
     path = criterion.penalties.expand(features.cells, -1)
@@ -166,21 +167,20 @@ def _in_noise(errors: Tensor, rows: int) -> Tensor:
 
 def ridge_scratch(features: Features, targets: int, settings: SolverSettings, device: torch.device) -> int:
     """The bytes that a fit takes beside features of this shape. On a GPU it can make do with one cell at a time."""
-    rows, per_cell = len(features.rows), _bytes_per_cell(features, targets, settings.l2 == "auto", device)
-    if device != HOST:
-        return per_cell
-    shared = features.cells * rows**2 * features.dtype.itemsize * (rows < features.width)
-    return features.group_size(per_cell) * per_cell + shared
+    rows, ops = len(features.rows), operations_for(settings.backend, device)
+    per_cell = _bytes_per_cell(ops, features, targets, settings.l2 == "auto", device)
+    return features.scratch(per_cell, rows**2 * features.dtype.itemsize * (rows < features.width), device)
 
 
-def _bytes_per_cell(features: Features, targets: int, searches: bool, device: torch.device) -> int:
+def _bytes_per_cell(ops: Operations, features: Features, targets: int, searches: bool, device: torch.device) -> int:
     rows, width, dtype = len(features.rows), features.width, features.dtype
     weighted_copy = 0 if features.weights is None else 2 * rows * width * dtype.itemsize
     common = 8 * 4 * len(_PATH) * targets * width + weighted_copy
     folded = searches and cross_validates(rows, width, targets)
     if folded and _iterates(rows, width):
-        as_gram = rows < width or gram_pays(rows, width, targets, True, device)
-        return span_bytes(rows, width, FOLDS * targets, as_gram, dtype) + 24 * min(rows, width) ** 2 + common
+        plan = Plan.of(ops, features, targets, True, device)
+        plan = plan._replace(as_gram=True, dtype=dtype) if rows < width else plan
+        return plan.bytes_per_cell + 24 * min(rows, width) ** 2 + common
     if rows < width:
         return dtype.itemsize * rows * width + 56 * rows**2 + common
     return 8 * (8 + FOLDS * folded) * width**2 + common
@@ -236,9 +236,9 @@ class PrimalSystem:
         self._scale = features.inverse_deviation(self._total.variances())
 
     def span(self) -> Span:
-        rows = StandardRows.of(self._ops, self._features, self._centre, self._centre.dtype).values
-        as_gram = gram_pays(rows.shape[1], rows.shape[2], self._targets.shape[1], True, rows.device)
-        return Span.of(row_products(rows) if as_gram else rows, as_gram)
+        plan = Plan.of(self._ops, self._features, self._targets.shape[1], True, self._centre.device)
+        rows = StandardRows.of(self._ops, self._features, self._centre, plan.dtype).design
+        return Span.of(self._ops, rows, row_products(rows.values) if plan.as_gram else None)
 
     def held_out_error(self, place: int, path: Tensor) -> Tensor:
         """On one set of rows, of fits to the others, for each cell and penalty. The rows' moments give it exactly."""
@@ -301,11 +301,11 @@ class DualSystem:
     ) -> None:
         self._ops, self._features, self._targets, self._row_sets = ops, features, targets.double(), row_sets
         self._standard = StandardRows.of(ops, features, centre, centre.dtype)
-        self._rows = self._standard.values
+        self._rows = self._standard.design.values
         self._products = settings.gram(features, self._rows)
 
     def span(self) -> Span:
-        return Span.of(self._products, True)
+        return Span.of(self._ops, self._standard.design, self._products)
 
     def held_out_error(self, place: int, path: Tensor) -> Tensor:
         kept, held = torch.cat(self._row_sets[:place] + self._row_sets[place + 1 :]), self._row_sets[place]

@@ -11,7 +11,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from lingprobe.linear.few_rows import few_rows_scratch, fit_few_rows
+from lingprobe.linear.few_rows import fit_few_rows, plan_for
 from lingprobe.linear.folds import cross_validates
 from lingprobe.linear.grid import (
     TOLERANCE,
@@ -24,7 +24,6 @@ from lingprobe.linear.grid import (
     weighted_mean,
 )
 from lingprobe.linear.lbfgs import LabelledRows, SoftmaxProblem, Solution, minimize, sample_size
-from lingprobe.linear.span import gram_pays
 from lingprobe.utils.devices import operations_for
 from lingprobe_kernels import HOST, Design, Operations, full_precision, in_parts_that_fit
 
@@ -37,6 +36,8 @@ _FIRST = _PATH.index(1e-2)
 _LOOSE_TOLERANCE = 2e-2  # near enough to the optimum to be scored, and to start the final fit from
 _GAIN_WORTH_A_STEP = 2e-4
 _LOG_LOSS_WEIGHT = 2.0
+
+_MAX_NARROW_WIDTH, _FEW_CLASSES, _FEW_ROWS_PER_FEATURE = 256, 5, 16
 
 _WEIGHT_COPIES = 40  # L-BFGS's history, and its other vectors
 _PER_ROW = 40  # bytes, for each cell
@@ -57,7 +58,7 @@ def fit_softmax(
     device = labels.device
     ops = operations_for(settings.backend, device)
     penalties = settings.fixed_penalties(features.cells, device) if penalties is None else penalties
-    if not _in_the_span(len(labels), features.width, classes, penalties is None, device):
+    if not _in_the_span(ops, features, classes, penalties is None, device):
         return _fit_by_lbfgs(ops, features, labels, classes, groups, settings, penalties)
     with full_precision(device):
         grid = fit_few_rows(ops, features, labels, classes, groups, settings, penalties)
@@ -77,16 +78,23 @@ def softmax_scratch(features: Features, classes: int, settings: SolverSettings, 
     needs = [group * (rows * (width * dtype.itemsize + _PER_ROW) + matrices)]
     # Controls take the penalties that a search has found.
     for searches in {settings.l2 == "auto", False}:
-        if _in_the_span(rows, width, classes, searches, device):
-            needs.append(few_rows_scratch(ops, features, classes, searches, device))
+        if _in_the_span(ops, features, classes, searches, device):
+            plan = plan_for(ops, features, classes, searches, device)
+            needs.append(features.scratch(plan.bytes_per_cell, plan.gram_bytes, device))
     return max(needs)
 
 
-def _in_the_span(rows: int, width: int, classes: int, searches: bool, device: torch.device) -> bool:
+def _in_the_span(ops: Operations, features: Features, classes: int, searches: bool, device: torch.device) -> bool:
     """Whether the solver for few rows takes this shape, with a search for the penalty or without."""
+    rows, width = len(features.rows), features.width
     if searches:
         return cross_validates(rows, width, classes)
-    return rows < width and gram_pays(rows, width, classes, searches, device)
+    plan = plan_for(ops, features, classes, searches, device)
+    if plan.as_gram:
+        return rows < width or width > _MAX_NARROW_WIDTH
+    # L-BFGS spends more on its preconditioner, which only many classes or many rows repay.
+    is_short = classes <= _FEW_CLASSES and rows <= _FEW_ROWS_PER_FEATURE * width
+    return plan.dtype == torch.int16 and width > _MAX_NARROW_WIDTH and is_short
 
 
 def _fit_by_lbfgs(

@@ -6,56 +6,91 @@ matrix, which then serves every penalty, fold and label column.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lingprobe.linear.folds import FOLDS
 from lingprobe.linear.grid import Features, PerCell, weighted_mean
-from lingprobe_kernels import Design, Operations, batched_product, one_thread, times_transposed
+from lingprobe_kernels import Design, Operations, one_thread
 
 # CUDA decomposes a whole batch of matrices in one launch only up to this size.
-RANK = 32
+_RANK = 32
 _JITTER = 1e-5
 _VECTORS = 16  # that a fit holds at once
+_MIN_NUMBERS_IN_16_BITS = 2**16
 
 
-def gram_pays(rows: int, width: int, classes: int, searches: bool, device: torch.device) -> bool:
-    """Whether its products save more than they cost, in a search for the penalty or else in one fit.
+class Plan(NamedTuple):
+    """How to hold a cell's rows. Its own shape decides, so that its result does not depend on the other cells."""
 
-    In a GPU's time hardly anything counts but launches, and the matrix halves those of products.
-    """
-    if device.type != "cpu":
-        return rows <= 2 * width
-    outputs = 1 if classes <= 2 else classes
-    # Nanoseconds for each activation on one core: the matrix and its passes, against passes over the rows.
-    passes = 12 + (13 if searches else 2) * outputs
-    return rows / 60 + passes * rows / width < (20 + 30 * outputs if searches else 14 + 4 * outputs)
+    rows: int
+    width: int
+    columns: int  # the outputs of all its fits
+    as_gram: bool
+    dtype: torch.dtype  # of the standardised rows
+    copies: int  # of the matrix: on some back ends, dropping the finished cells copies the others
 
+    @classmethod
+    def of(cls, ops: Operations, features: Features, outputs: int, searches: bool, device: torch.device) -> Plan:
+        rows, width = len(features.rows), features.width
+        if device.type != "cpu":  # where little counts but launches, and the matrix spares one product of two
+            as_gram = rows <= 2 * width
+        elif searches:  # nanoseconds on one core for each activation, over a typical number of iterations
+            as_gram = rows / 55 + (8 + 4 * outputs) * rows / width < 9 + 5 * outputs
+        else:
+            as_gram = rows / 55 + (9 + 1.5 * outputs) * rows / width < 4 + 3 * outputs
+        in_16_bits = ops.feature_dtype == torch.int16 and not as_gram and rows * width >= _MIN_NUMBERS_IN_16_BITS
+        dtype = ops.feature_dtype if in_16_bits else torch.promote_types(ops.feature_dtype, torch.float32)
+        return cls(
+            rows,
+            width,
+            outputs * (FOLDS if searches else 2),
+            as_gram,
+            dtype,
+            1 if ops.name == "numba" and rows * min(rows, width) >= _MIN_NUMBERS_IN_16_BITS else 3,
+        )
 
-def span_bytes(rows: int, width: int, columns: int, as_gram: bool, dtype: torch.dtype) -> int:
-    """For one cell, with `columns` outputs over all its fits. Dropping finished cells copies those that are left."""
-    matrix, vector = (rows * rows, 2 * rows) if as_gram else (rows * width, width)
-    working = (_VECTORS * columns + 4 * RANK) * (vector + rows)
-    return dtype.itemsize * (rows * width * as_gram + 5 * matrix // 2 + working)
+    @property
+    def gram_bytes(self) -> int:
+        return self.as_gram * self.rows**2 * self.dtype.itemsize
+
+    @property
+    def bytes_per_cell(self) -> int:
+        rows, width, size = self.rows, self.width, self.dtype.itemsize
+        working = (_VECTORS * self.columns + 4 * _RANK) * (rows + (2 * rows if self.as_gram else width)) * max(size, 4)
+        if self.as_gram:
+            return working + rows * width * size + self.copies * self.gram_bytes
+        return working + rows * width * size * self.copies
 
 
 @dataclass(frozen=True)
-class StandardRows(PerCell):
+class StandardRows:
     """(features - centre) · scale - mean"""
 
-    values: Tensor  # [cells, rows, width]
+    design: Design
     centre: Tensor  # [cells, width], as are the rest
     scale: Tensor
-    mean: Tensor
+    mean: Tensor  # 0 for rows in 16 bits
 
     @classmethod
     def of(cls, ops: Operations, features: Features, centre: Tensor, dtype: torch.dtype) -> StandardRows:
-        scale = features.inverse_deviation(features.variances(ops, centre))
+        if dtype.is_floating_point:
+            variances = features.variances(ops, centre)
+        else:  # whole numbers cannot be centred afterwards
+            means, variances = features.means_and_variances(ops, centre)
+            centre = centre + means.to(centre.dtype)
+        scale = features.inverse_deviation(variances)
         design = Design.empty(features.cells, len(features.rows), features.width, dtype, centre.device)
         ops.standardise(features.values, features.rows, centre, scale.to(centre.dtype), design)
+        if design.units is not None:
+            return cls(design, centre, scale, torch.zeros_like(centre))
         mean = weighted_mean(design.values, features.weights, axis=1)
-        return cls(design.values.sub_(mean[:, None]), centre, scale, mean)
+        design.values.sub_(mean[:, None])
+        return cls(design, centre, scale, mean)
 
     def probe(self, weights: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
         """The coefficients and intercepts that give the same outputs from `features - centre`."""
@@ -70,34 +105,46 @@ class Span(PerCell):
     each row or axis has the same layout, with one part.
     """
 
-    matrix: Tensor  # the rows, [cells, rows, width], or their Gram matrix
+    ops: Operations
+    matrix: Design  # the rows, or their Gram matrix
     is_gram: bool
     axes: Tensor  # [cells, parts, rank, size]: orthonormal vectors, close to the leading principal axes
     moments: Tensor  # [cells, 2 · rank + 1, rows]: the rows' coordinates on those axes, their squares, and 1
+    cells: Tensor | None = None  # of the matrix, where not all are wanted
+    zero_sum: bool = False  # whether the outputs of a fit sum to zero, so that the last needs no product
 
     @classmethod
-    def of(cls, matrix: Tensor, is_gram: bool) -> Span:
-        """One step of subspace iteration, from a few of the rows. No label has a part in it."""
-        cells, count, width = matrix.shape
-        rank = min(RANK, count, width)
-        few = matrix[:, None, : count // rank * rank : count // rank]
-        bare = cls(matrix, is_gram, matrix.new_empty(cells), matrix.new_empty(cells))
-        axes = _orthonormal(bare.combination(_orthonormal(few if is_gram else bare.outputs(few))))
-        outputs = bare.outputs(axes)
+    def of(cls, ops: Operations, rows: Design, gram: Tensor | None) -> Span:
+        """The axes are one step of subspace iteration from a few of the rows. No label has a part in them."""
+        _, count, width = rows.values.shape
+        unset = rows.values[:, 0, 0]
+        span = cls(ops, rows if gram is None else Design(gram), gram is not None, unset, unset)
+        few = rows if gram is None else span.matrix
+        rank = min(_RANK, count, width)
+        few = few[:, : count // rank * rank : count // rank].floats().contiguous()[:, None]
+        shares = _orthonormal(span.outputs(few) if gram is None else few)
+        combined = span.combination(shares)
+        axes = _orthonormal(combined)
+        # Without a Gram matrix, a product with the rows is spared by taking them to lie in the span of the shares.
+        outputs = (axes @ combined.mT) @ shares if gram is None else span.outputs(axes)
         with one_thread():
             turn = torch.linalg.eigh(_lifted(outputs @ outputs.mT)).eigenvectors.mT
         outputs = (turn @ outputs)[:, 0]
         moments = torch.cat([outputs, outputs.square(), torch.ones_like(outputs[:, :1])], dim=1)
-        return cls(matrix, is_gram, turn @ axes, moments)
+        return replace(span, axes=turn @ axes, moments=moments)
+
+    def select(self, cells: Tensor) -> Span:
+        if self.ops.name == "numba":  # whose loops read the cells where they lie
+            return replace(super().select(cells), cells=cells if self.cells is None else self.cells[cells])
+        return replace(super().select(cells), matrix=self.matrix[cells])
 
     def zeros(self, *shape: int) -> Tensor:
         return self.axes.new_zeros(*self.axes.shape[:2], *shape, self.axes.shape[3])
 
     def combination(self, shares: Tensor) -> Tensor:
         """The sum of the rows, each times its share."""
-        if self.is_gram:
-            return torch.cat([shares, _times_transposed(shares, self.matrix)], dim=1)
-        return batched_product(shares.flatten(1, -2), self.matrix).view(*shares.shape[:-1], -1)
+        products = self._times(self.ops.row_outputs if self.is_gram else self.ops.row_combinations, shares)
+        return torch.cat([shares, products], dim=1) if self.is_gram else products
 
     def gradient(self, residuals: Tensor, weights: Tensor, l2: Tensor) -> Tensor:
         """Of the penalised loss. The two terms nearly cancel, which is best done before a product rounds them."""
@@ -107,7 +154,7 @@ class Span(PerCell):
 
     def outputs(self, vectors: Tensor) -> Tensor:
         """Their products with the rows."""
-        return vectors[:, 1:] if self.is_gram else _times_transposed(vectors, self.matrix)
+        return vectors[:, 1:] if self.is_gram else self._times(self.ops.row_outputs, vectors)
 
     def coordinates(self, vectors: Tensor) -> Tensor:
         return _times_transposed(vectors[:, :1], self.axes[:, -1])
@@ -118,9 +165,15 @@ class Span(PerCell):
     def weighted_moments(self, row_weights: Tensor) -> Tensor:
         return _times_transposed(row_weights, self.moments)
 
+    def _times(self, multiply: Callable[[Design, Tensor, Tensor | None], Tensor], vectors: Tensor) -> Tensor:
+        spares_last = self.zero_sum and vectors.is_cpu
+        own = vectors[..., :-1, :] if spares_last else vectors
+        products = multiply(self.matrix, own.flatten(1, -2), self.cells).view(*own.shape[:-1], -1)
+        return torch.cat([products, products.sum(-2, keepdim=True).neg_()], dim=-2) if spares_last else products
+
 
 def _times_transposed(vectors: Tensor, matrix: Tensor) -> Tensor:
-    return times_transposed(vectors.flatten(1, -2), matrix).view(*vectors.shape[:-1], -1)
+    return torch.bmm(vectors.flatten(1, -2), matrix.mT).view(*vectors.shape[:-1], -1)
 
 
 def _orthonormal(vectors: Tensor) -> Tensor:
@@ -129,7 +182,8 @@ def _orthonormal(vectors: Tensor) -> Tensor:
     with one_thread():
         factor = torch.linalg.cholesky_ex(overlaps).L
         identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
-        return torch.linalg.solve_triangular(factor, identity, upper=False).to(vectors.dtype) @ vectors
+        inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
+    return inverse.to(vectors.dtype) @ vectors
 
 
 def _lifted(overlaps: Tensor) -> Tensor:

@@ -75,6 +75,19 @@ def design_of(ops, features, dtype):
     return design[:, 2:-3]
 
 
+@settings(max_examples=10)
+@given(rows=st.integers(1, 40), width=st.integers(1, 150), count=st.integers(1, 5), picks=st.booleans())
+@example(rows=259, width=259, count=3, picks=True)
+@pytest.mark.parametrize("dtype", [torch.int16, torch.float32])
+def test_products_with_the_rows(dtype, rows, width, count, picks):
+    torch.manual_seed(rows)
+    ops, cells = operations("numba", torch.device("cpu")), torch.tensor([2, 0]) if picks else None
+    design = design_of(ops, torch.randn(3, rows, width), dtype)
+    for name, size in ("row_outputs", width), ("row_combinations", rows):
+        arguments = design, torch.randn(3 - picks, count, size), cells
+        assert_close(getattr(ops, name)(*arguments), getattr(REFERENCE, name)(*arguments), rtol=0, atol=2e-4)
+
+
 @given(
     rows=st.integers(1, 150),
     width=st.integers(1, 300),

@@ -97,6 +97,20 @@ def test_wide_cells_with_outliers_and_repeated_rows_reach_the_optimum(classes, l
     assert_softmax_optimal(X, labels, SoftmaxProbe(l2).fit(X, labels))
 
 
+@pytest.mark.parametrize(("l2", "classes"), [("auto", 3), (1e-3, 2), (1e-6, 3)])
+def test_rows_in_16_bits_reach_the_optimum_on_any_number_of_threads(l2, classes):
+    (X, labels), threads = activations(401, 270, classes, strengths=[0.5, 6.0, 2.0]), torch.get_num_threads()
+    X[..., 0] += 10_000
+    try:
+        torch.set_num_threads(1)
+        alone = SoftmaxProbe(l2).fit(X, labels)
+        torch.set_num_threads(2)
+        assert SoftmaxProbe(l2).fit(X, labels).coef_.equal(alone.coef_)
+    finally:
+        torch.set_num_threads(threads)
+    assert_softmax_optimal(X, labels, alone)
+
+
 def test_label_columns_share_a_gram_matrix_only_for_the_same_rows(monkeypatch):
     (X, labels), made, multiply = activations(60, 150), [], grid.row_products
     monkeypatch.setattr(grid, "row_products", lambda rows: made.append(1) or multiply(rows))

@@ -19,12 +19,16 @@ _COLUMNS_AT_ONCE = 1024  # a page of each row
 
 
 def variances(features: Tensor, rows: Tensor, centre: Tensor) -> Tensor:
+    return means_and_variances(features, rows, centre)[1]
+
+
+def means_and_variances(features: Tensor, rows: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
     if not simd_readable(features, centre):
-        return reference.variances(features, rows, centre)
+        return reference.means_and_variances(features, rows, centre)
     sums = numpy.zeros((torch.get_num_threads(), 2, len(centre), -(-centre.shape[1] // LANES) * LANES))
     launch(_run_sums, row_addresses(features, rows), features.stride(1) * FLOAT, centre.contiguous().numpy(), sums)
     means, squares = torch.from_numpy(sums.sum(0))[..., : centre.shape[1]] / len(rows)
-    return squares - means.square()
+    return means, squares - means.square()
 
 
 def standardise(features: Tensor, rows: Tensor, centre: Tensor, scale: Tensor, design: Design) -> None:

@@ -56,11 +56,16 @@ class Design:
 
 def variances(features: Tensor, rows: Tensor, centre: Tensor) -> Tensor:
     """Of `features[rows]`: [cells, width], fp64. The arguments are as for `moments`."""
+    return means_and_variances(features, rows, centre)[1]
+
+
+def means_and_variances(features: Tensor, rows: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
+    """The same, with the means as measured from `centre`."""
     sums, squares = torch.zeros(2, *centre.shape, dtype=torch.float64, device=centre.device)
     for _, piece in centred_pieces(features, rows, centre):
         sums += piece.sum(0)
         squares += piece.mul_(piece).sum(0)
-    return squares / len(rows) - (sums / len(rows)).square()
+    return sums / len(rows), squares / len(rows) - (sums / len(rows)).square()
 
 
 def standardise(features: Tensor, rows: Tensor, centre: Tensor, scale: Tensor, design: Design) -> None:
