@@ -4,7 +4,7 @@ from lingprobe_kernels.backends import BACKENDS, BackendError, Operations, opera
 from lingprobe_kernels.blocks.reference import Norm
 from lingprobe_kernels.cache_attention.reference import Scoring, attend, window_positions
 from lingprobe_kernels.cpu.op_graph import OpGraph
-from lingprobe_kernels.cpu.openmp import one_thread, shared_by_threads
+from lingprobe_kernels.cpu.openmp import one_thread, set_own_threads, shared_by_threads
 from lingprobe_kernels.cuda_graph import CudaGraphs
 from lingprobe_kernels.design.reference import Design, centred_pieces
 from lingprobe_kernels.devices import HOST, fitting_device, has_triton_products, indexed, widest_float
@@ -45,6 +45,7 @@ __all__ = [
     "operations",
     "piece_size",
     "row_products",
+    "set_own_threads",
     "shared_by_threads",
     "solved",
     "widest_float",

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lingprobe.linear.grid import PerCell
 from lingprobe.linear.span import Span
+from lingprobe_kernels import one_thread
 
 _ITERATIONS_BETWEEN_GPU_CHECKS = 4
 _REFRESH_EVERY = 4
@@ -119,6 +120,7 @@ class Tolerance:
     is_strict: bool  # whether to assume the worst of the directions that the preconditioner does not know
 
 
+@one_thread()
 @torch.inference_mode()  # which spares each of the many small operations a quarter of its time
 def minimize(
     span: Span, loss: Loss, shares: Tensor, l2: Tensor, whole: Fits, tolerance: Tolerance, max_iter: int

@@ -11,6 +11,7 @@ from torch import Tensor
 from lingprobe.linear.conjugate import Fits, Loss, Tolerance, minimize
 from lingprobe.linear.folds import Criterion
 from lingprobe.linear.span import Span
+from lingprobe_kernels import one_thread
 
 # Outputs change so smoothly with the penalty that those between two fits can be interpolated.
 _STEPS_PER_DECADE = 4
@@ -27,6 +28,7 @@ class Judge(NamedTuple):
     in_noise: Callable[[Tensor], Tensor]  # as in `Criterion`
 
 
+@one_thread()
 def cross_validate(
     span: Span, loss: Loss, judge: Judge, held_out: Tensor, row_weights: Tensor
 ) -> tuple[Tensor, Tensor, Fits]:

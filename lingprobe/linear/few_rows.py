@@ -21,7 +21,7 @@ from lingprobe.linear.grid import (
     near_accuracy,
 )
 from lingprobe.linear.span import Plan, Span, StandardRows
-from lingprobe_kernels import Design, Operations, in_parts_that_fit
+from lingprobe_kernels import Design, Operations, in_parts_that_fit, one_thread
 
 _TOLERANCE = Tolerance(share=2e-2, least=TOLERANCE / 100, most=TOLERANCE, is_strict=True)
 # A cell that needs more is better served by L-BFGS.
@@ -94,7 +94,8 @@ class _Job:
                 scored = held_out[0] * self.row_weights
                 validation = self._measure(fits.outputs[:, 0, 1])[1].double() @ (scored / scored.sum())
         weights, intercepts = fits.weights[:, 0, 0], fits.intercepts[:, 0, 0]
-        weights = weights if gram is None else self.ops.row_combinations(rows.design, weights, None)
+        with one_thread():
+            weights = weights if gram is None else self.ops.row_combinations(rows.design, weights, None)
         gaps = self._rounding_gaps(rows.design, weights, fits, l2)
         converged = ~fits.running[:, 0, 0, 0, 0] & (gaps < _MAX_ROUNDING_GAP)
         if loss.is_binary:

@@ -2,6 +2,9 @@
 
 A vector of weights is held either as it is, or as a combination of the rows. The second form needs only the rows' Gram
 matrix, which then serves every penalty, fold and label column.
+
+Iterations magnify rounding until it can tip a penalty, and torch rounds differently on each number of threads. So only
+the products with the matrix, which do not, run on more than one.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from torch import Tensor
 
 from lingprobe.linear.folds import FOLDS
 from lingprobe.linear.grid import Features, PerCell, weighted_mean
-from lingprobe_kernels import Design, Operations, one_thread
+from lingprobe_kernels import Design, Operations, one_thread, set_own_threads
 
 # CUDA decomposes a whole batch of matrices in one launch only up to this size.
 _RANK = 32
@@ -108,6 +111,7 @@ class Span(PerCell):
     ops: Operations
     matrix: Design  # the rows, or their Gram matrix
     is_gram: bool
+    threads: int  # for the products with it
     axes: Tensor  # [cells, parts, rank, size]: orthonormal vectors, close to the leading principal axes
     moments: Tensor  # [cells, 2 · rank + 1, rows]: the rows' coordinates on those axes, their squares, and 1
     cells: Tensor | None = None  # of the matrix, where not all are wanted
@@ -115,23 +119,23 @@ class Span(PerCell):
 
     @classmethod
     def of(cls, ops: Operations, rows: Design, gram: Tensor | None) -> Span:
+        matrix, unset = rows if gram is None else Design(gram), rows.values[:, 0, 0]
+        return cls(ops, matrix, gram is not None, torch.get_num_threads(), unset, unset)._with_axes()
+
+    @one_thread()
+    def _with_axes(self) -> Span:
         """The axes are one step of subspace iteration from a few of the rows. No label has a part in them."""
-        _, count, width = rows.values.shape
-        unset = rows.values[:, 0, 0]
-        span = cls(ops, rows if gram is None else Design(gram), gram is not None, unset, unset)
-        few = rows if gram is None else span.matrix
-        rank = min(_RANK, count, width)
-        few = few[:, : count // rank * rank : count // rank].floats().contiguous()[:, None]
-        shares = _orthonormal(span.outputs(few) if gram is None else few)
-        combined = span.combination(shares)
+        count, rank = self.matrix.values.shape[1], min(_RANK, *self.matrix.values.shape[1:])
+        few = self.matrix[:, : count // rank * rank : count // rank].floats().contiguous()[:, None]
+        shares = _orthonormal(few if self.is_gram else self.outputs(few))
+        combined = self.combination(shares)
         axes = _orthonormal(combined)
         # Without a Gram matrix, a product with the rows is spared by taking them to lie in the span of the shares.
-        outputs = (axes @ combined.mT) @ shares if gram is None else span.outputs(axes)
-        with one_thread():
-            turn = torch.linalg.eigh(_lifted(outputs @ outputs.mT)).eigenvectors.mT
+        outputs = self.outputs(axes) if self.is_gram else (axes @ combined.mT) @ shares
+        turn = torch.linalg.eigh(_lifted(outputs @ outputs.mT)).eigenvectors.mT
         outputs = (turn @ outputs)[:, 0]
         moments = torch.cat([outputs, outputs.square(), torch.ones_like(outputs[:, :1])], dim=1)
-        return replace(span, axes=turn @ axes, moments=moments)
+        return replace(self, axes=turn @ axes, moments=moments)
 
     def select(self, cells: Tensor) -> Span:
         if self.ops.name == "numba":  # whose loops read the cells where they lie
@@ -168,7 +172,12 @@ class Span(PerCell):
     def _times(self, multiply: Callable[[Design, Tensor, Tensor | None], Tensor], vectors: Tensor) -> Tensor:
         spares_last = self.zero_sum and vectors.is_cpu
         own = vectors[..., :-1, :] if spares_last else vectors
-        products = multiply(self.matrix, own.flatten(1, -2), self.cells).view(*own.shape[:-1], -1)
+        others = torch.get_num_threads()
+        set_own_threads(self.threads)
+        try:
+            products = multiply(self.matrix, own.flatten(1, -2), self.cells).view(*own.shape[:-1], -1)
+        finally:
+            set_own_threads(others)
         return torch.cat([products, products.sum(-2, keepdim=True).neg_()], dim=-2) if spares_last else products
 
 
@@ -179,11 +188,9 @@ def _times_transposed(vectors: Tensor, matrix: Tensor) -> Tensor:
 def _orthonormal(vectors: Tensor) -> Tensor:
     """By a Cholesky factor, which a GPU finds far sooner than QR. A vector that the others span comes out short."""
     overlaps = _lifted((vectors[:, :1] @ vectors[:, -1:].mT).double())
-    with one_thread():
-        factor = torch.linalg.cholesky_ex(overlaps).L
-        identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
-        inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
-    return inverse.to(vectors.dtype) @ vectors
+    factor = torch.linalg.cholesky_ex(overlaps).L
+    identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
+    return torch.linalg.solve_triangular(factor, identity, upper=False).to(vectors.dtype) @ vectors
 
 
 def _lifted(overlaps: Tensor) -> Tensor:

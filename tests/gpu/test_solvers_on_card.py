@@ -61,7 +61,7 @@ def test_an_iteration_takes_few_operations_and_hardly_waits(pretend, quickly, mo
             return minimize(*arguments)
 
     monkeypatch.setattr(softmax, "minimize", counted)
-    X, labels = problem(rows=width + 54, width=width)
+    X, labels = problem(rows=2 * width + 48, width=width)
     assert_softmax_optimal(X, labels, SoftmaxProbe(1e-3).fit(X, labels))
     iterations = runs[0].kernels["_propose"]
     assert runs[0].launches + runs[0].replayed_launches <= 40 * iterations

@@ -97,9 +97,9 @@ def test_wide_cells_with_outliers_and_repeated_rows_reach_the_optimum(classes, l
     assert_softmax_optimal(X, labels, SoftmaxProbe(l2).fit(X, labels))
 
 
-@pytest.mark.parametrize(("l2", "classes"), [("auto", 3), (1e-3, 2), (1e-6, 3)])
-def test_rows_in_16_bits_reach_the_optimum_on_any_number_of_threads(l2, classes):
-    (X, labels), threads = activations(401, 270, classes, strengths=[0.5, 6.0, 2.0]), torch.get_num_threads()
+@pytest.mark.parametrize(("l2", "classes", "rows"), [("auto", 3, 601), ("auto", 2, 261), (1e-3, 2, 401)])
+def test_the_same_optimum_on_any_number_of_threads(l2, classes, rows):
+    (X, labels), threads = activations(rows, 270, classes, strengths=[0.5, 6.0, 2.0]), torch.get_num_threads()
     X[..., 0] += 10_000
     try:
         torch.set_num_threads(1)
