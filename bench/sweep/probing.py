@@ -25,7 +25,8 @@ from lingprobe.models.tokenization import EncodedText, Window, encode
 # Of different lengths, with a shared start, and one longer than a sliding window.
 _TEXTS = "The river was high that year , and the road to the town was closed .", "The river was low .", "It is"
 _PROJECTION = re.compile(
-    r"(?i)(att|mixer|temporal_block|layer\.0)[^ ]*\.(o|o_proj|out_proj|c_proj|dense|out_lin|wo|out|proj|output)$"
+    r"(?i)(att|mixer|temporal_block|layer\.0)[^ ]*\.(o|o_proj|out_proj|c_proj|dense|out_lin|wo|out|proj|output)"
+    r"(\.linear)?$"
 )
 _TOLERANCE = 2e-3  # as a share of a token's state
 
@@ -79,7 +80,8 @@ class _Run(NamedTuple):
 @torch.no_grad()
 def _forward(model: Any, token_ids: list[int], **options: Any) -> Any:
     tokens = torch.tensor([token_ids])
-    model = model.get_encoder() if model.config.is_encoder_decoder else model
+    if model.config.is_encoder_decoder or model.config.model_type == "diffusion_gemma":
+        model = model.get_encoder()
     return model(input_ids=tokens, attention_mask=torch.ones_like(tokens), **options | _no_cache(model))
 
 
@@ -110,7 +112,7 @@ def _own_run(model: Any, window: Window, zeroed: tuple[int, int] | None = None) 
             elif "Norm" in type(module).__name__:
                 hooks.enter_context(module.register_forward_pre_hook(lambda _, args: normed.extend(args[:1])))
         result = _forward(model, window.token_ids, output_hidden_states=True)
-    layers = list(getattr(result, "hidden_states", None) or ())
+    layers = [own if isinstance(own, Tensor) else own[0] for own in getattr(result, "hidden_states", None) or ()]
     if blocks and (not layers or (layers[0].shape == blocks[0][1].shape and torch.equal(layers[0], blocks[0][1]))):
         layers = [blocks[0][0], *(layers[:-1] or (output for _, output in blocks))]  # it leaves out layer 0, or all
     assert layers, "it gives no hidden states to compare with"
@@ -119,12 +121,13 @@ def _own_run(model: Any, window: Window, zeroed: tuple[int, int] | None = None) 
 
 def _at_tokens(window: Window, prefix: int, states: Tensor) -> Tensor:
     """[rows, width], from the states of one text, however its model orders their axes."""
-    if states.ndim < 3 or not (axes := [n for n in range(2, -1, -1) if states.shape[n] >= len(window.token_ids)]):
+    count = len(window.token_ids)
+    places = [(axis, skipped) for skipped in (0, prefix) for axis in range(states.ndim - 1)]
+    exact = [(axis, skipped) for axis, skipped in places if states.shape[axis] == count + skipped]
+    if not exact and (states.ndim < 3 or states.shape[1] < count):
         return states.new_zeros(0)
-    exact = [axis for axis in axes if states.shape[axis] == len(window.token_ids) + prefix and axis < states.ndim - 1]
-    if not exact and states.shape[1] < len(window.token_ids) + prefix:
-        return states.new_zeros(0)
-    return states.movedim(exact[-1] if exact else 1, 0).flatten(1)[[prefix + span[0] for span in window.spans]]
+    axis, skipped = exact[-1] if exact else (1, 0)  # padded to fill a window
+    return states.movedim(axis, 0).flatten(1)[[skipped + span[0] for span in window.spans]]
 
 
 def _is_close(found: Tensor, own: Tensor) -> bool:

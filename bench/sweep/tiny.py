@@ -76,7 +76,7 @@ _OWN: dict[str, dict[str, Any]] = {
     "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "gemma4(_unified)?_text": {"global_head_dim": 2 * HEAD_WIDTH},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    "granitemoehybrid": {"layer_types": _HYBRID},
+    "granitemoehybrid|kimi_linear": {"layer_types": _HYBRID},
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
     "hrm_text": {"num_hidden_layers": 2, "num_layers_per_stack": None, "L_cycles": 1},
     "hy_v4_vl_text": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}},

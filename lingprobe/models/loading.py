@@ -71,10 +71,7 @@ def open_model(
     place = device_for(source, device, world)
     precision = resolve_dtype(dtype, place)
     if isinstance(source, str | os.PathLike):
-        if with_loss or device_map is not None:  # a map names the modules as the checkpoint does
-            model, tokenizer = load_with_any_head(os.fspath(source), precision, device_map)
-        else:
-            model, tokenizer = load_pretrained(os.fspath(source), precision, with_head=False)
+        model, tokenizer = _load(os.fspath(source), precision, _saved_class, device_map, with_head=with_loss)
         place = place if device_map is None else model.device
     else:
         model, tokenizer = source
@@ -104,7 +101,7 @@ def open_model(
     def losses(batch: Batch) -> Tensor:
         with_head = network.with_head if from_outside else whole
         output = with_head(input_ids=batch.token_ids, attention_mask=batch.mask, use_cache=False)
-        return summed_cross_entropy(batch.at_tokens(output.logits[:, spec.layout.prefix :]), batch)
+        return summed_cross_entropy(output.logits[:, -batch.mask.shape[1] :], batch)  # after any learned prompt
 
     loss = NextTokenLoss(losses, whole) if with_loss and spec.causal else None
     return LanguageModel(model.name_or_path or type(model).__name__, network, tokenizer, spec, rebuild, loss)
@@ -191,18 +188,11 @@ def load_pretrained(
     """The model, with its next-token head or perhaps without, and its tokenizer. An adapter comes on its base model."""
 
     def class_for(config: Any) -> Any:
-        if not with_head:
-            return _body_class(config)
         if config.is_encoder_decoder or (kind := _head_class(config)) is None:
             raise InputError(f"unsupported architecture {config.model_type}: steering takes a causal language model")
         return kind
 
-    return _load(name, dtype, class_for, device_map)
-
-
-def load_with_any_head(name: str, dtype: torch.dtype | None, device_map: DeviceMap = None) -> tuple[Any, Any]:
-    """With its next-token head if the checkpoint was saved with one."""
-    return _load(name, dtype, lambda config: _saved_head_class(config) or _body_class(config), device_map)
+    return _load(name, dtype, class_for if with_head else _saved_class, device_map, with_head)
 
 
 def load_classifier(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
@@ -237,23 +227,17 @@ def _head_class(config: Any) -> Any:
     return getattr(transformers, (saved or known)[-1])
 
 
-def _saved_head_class(config: Any) -> Any:
-    endings = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Decoder"
-    return _head_class(config) if any(kind.endswith(endings) for kind in config.architectures or ()) else None
+def _saved_class(config: Any) -> Any:
+    """With its next-token head if it was saved with one, since some families load rightly in no other way."""
+    from transformers import AutoModel
 
-
-def _body_class(config: Any) -> Any:
-    """Where `AutoModel` has no class, or one with other parts than the checkpoint's, the head has to come too."""
-    from transformers import MODEL_MAPPING, AutoModel
-
-    is_half = type(config).is_encoder_decoder and not config.is_encoder_decoder
-    if type(config) not in MODEL_MAPPING or is_half or config.get_text_config() is not config:
-        return _saved_head_class(config) or AutoModel
-    return AutoModel
+    endings = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Text2Text", "DecoderModel", "MTModel"
+    has_head = any(kind.endswith(endings) for kind in config.architectures or ())
+    return (has_head and _head_class(config)) or AutoModel
 
 
 def _load(
-    name: str, dtype: torch.dtype | None, class_for: Callable[[Any], Any], device_map: DeviceMap = None
+    name: str, dtype: torch.dtype | None, class_for: Callable[[Any], Any], device_map: DeviceMap = None, with_head: bool = True
 ) -> tuple[Any, Any]:
     from transformers import AutoConfig, AutoTokenizer
 
@@ -278,7 +262,7 @@ def _load(
             **of_base,
         )
     # transformers fills missing weights with random numbers.
-    if missing := loading["missing_keys"] and _needed(model, loading["missing_keys"], adapter):
+    if missing := loading["missing_keys"] and _needed(model, loading["missing_keys"], adapter, with_head):
         raise InputError(f"the checkpoint {base!r} lacks {len(missing)} of its weights, such as {missing[0]}")
     if adapter is None:
         return model, tokenizer
@@ -286,12 +270,11 @@ def _load(
         return adapter.put_on(model), tokenizer
 
 
-def _needed(model: Any, missing: Iterable[str], adapter: Adapter | None) -> list[str]:
-    """A pooler comes after the last layer, and an adapter may bring a head. Only an encoder-decoder's encoder runs."""
+def _needed(model: Any, missing: Iterable[str], adapter: Adapter | None, with_head: bool) -> list[str]:
+    """A pooler comes after the last layer, and an adapter may bring a head."""
     brought = {key.removeprefix("base_model.model.") for key in adapter.shapes} if adapter else set()
-    has_no_head = has_two_stacks(model) and model.base_model is model
-    used = {id(weight) for weight in (body_of(model) if has_no_head else model).state_dict(keep_vars=True).values()}
-    weights = model.state_dict(keep_vars=True)
+    run = model if with_head and model.base_model is not model else body_of(model)
+    used, weights = set(map(id, run.state_dict(keep_vars=True).values())), model.state_dict(keep_vars=True)
     needed = (key for key in missing if key not in brought and (key not in weights or id(weights[key]) in used))
     return sorted(key for key in needed if not (key.startswith("pooler.") or (adapter and ".pooler." in key)))
 

@@ -4,14 +4,19 @@ Its output projection is the last linear map that its attention runs, and its do
 """
 
 import re
+from contextlib import suppress
+from itertools import product
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from lingprobe.models.trial import Call, shape_of
 
-# These keep a running state, as a state-space layer does, and never weigh one token against another.
-_RECURRENT = re.compile("LinearAttention|LightningAttention|DeltaAttention|Rwkv")
+# By class name. Linear kinds keep a running state, as a state-space layer does, and never weigh one token against
+# another. A residual's attention is over layers, and a decoder layer only holds its attention.
+# Kimi Linear is a family's name.
+_ATTENTION = re.compile("Attention|MLA$")
+_NOT_ATTENTION = re.compile("((?<!Kimi)Linear|Lightning|Delta)Attention|Rwkv|AttentionResidual|AttentionDecoderLayer")
 # What transformers' attention modules call them.
 _COUNTS = "num_heads", "num_attention_heads", "n_heads", "n_head"
 _WIDTHS = "v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "dim_head"
@@ -23,7 +28,8 @@ class HeadShape(NamedTuple):
 
 
 def is_attention(module: nn.Module) -> bool:
-    return "Attention" in (name := type(module).__name__) and not _RECURRENT.search(name)
+    name = type(module).__name__
+    return bool(_ATTENTION.search(name)) and not _NOT_ATTENTION.search(name)
 
 
 def attention_calls(block: Call) -> list[Call]:
@@ -35,6 +41,8 @@ def output_projection(attention: Call, tokens: tuple[int, ...], config: Any) -> 
     """None unless it takes [*tokens, heads * width], for the heads that the attention says it has."""
     maps = list(attention.outermost(_is_linear))
     if len(maps) < 2 or not shape_of(maps[-1].input)[:-1] == shape_of(maps[-1].output)[:-1] == tokens:
+        return None
+    if maps[-1].input is attention.input:  # a map of keys, where experts do the projecting
         return None
     parts = [call.module for call in attention.walk() if is_attention(call.module)]
     counts = _stated([*parts, getattr(attention.module, "config", config), config], _COUNTS)
@@ -67,7 +75,10 @@ def down_projection(block: Call, tokens: list[tuple[int, ...]]) -> Call | None:
 
 
 def _stated(holders: list[Any], names: tuple[str, ...]) -> list[int]:
-    values = (getattr(holder, name, None) for holder in holders for name in names)
+    values = []
+    for holder, name in product(holders, names):
+        with suppress(RuntimeError):  # a config refuses to give one number for layers that differ
+            values.append(getattr(holder, name, None))
     return [value for value in values if isinstance(value, int) and value > 0]
 
 

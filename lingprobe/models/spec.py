@@ -77,8 +77,10 @@ class ModelSpec:
 
 def find_model_spec(model: Any) -> ModelSpec:
     """Refuses a model whose layers cannot be found with certainty. Modules that run more than once are given hooks."""
-    if getattr(model, "main_input_name", None) != "input_ids":
-        raise unsupported(model, "it does not read text")
+    if not hasattr(model, "main_input_name"):
+        raise unsupported(model, "it is a part that transformers does not run as a model of its own")
+    if model.main_input_name != "input_ids":
+        raise unsupported(model, f"what it reads is not a text's tokens but {model.main_input_name!r}")
     config = model.config.get_text_config()
     vocabulary, positions = _vocabulary(model), _positions(model, config)
     texts = trial_texts(vocabulary, positions)
@@ -208,19 +210,19 @@ def _heads(
     found, reasons = {}, dict[str, list[int]]()
     for layer, attentions in enumerate(map(attention_calls, blocks), 1):
         if len(attentions) != 1:
-            reasons.setdefault("more than one attention" if attentions else "no attention", []).append(layer)
+            reasons.setdefault("two attentions to a block" if attentions else "no attention", []).append(layer)
         elif own := output_projection(attentions[0], tokens, config):
             found[layer] = own
         else:
             reasons.setdefault("no linear projection of equal heads", []).append(layer)
     if found and not torch.stack([call.input.any().to(model.device) for call, _ in found.values()]).any():
         raise unsupported(model, f"its attention gives only zeros on {model.device.type}, where it lacks its kernel")
-    places = (f"{reason} {_in_layers(layers, len(blocks))}" for reason, layers in reasons.items())
+    places = (reason + _in_layers(layers, len(blocks)) for reason, layers in reasons.items())
     return found, f"the model has {' and '.join(places)}" if reasons else None
 
 
 def _in_layers(layers: list[int], count: int) -> str:
-    return "in any layer" if len(layers) == count else f"in layer{'s' * (len(layers) > 1)} {str(layers)[1:-1]}"
+    return "" if len(layers) == count else f" in layer{'s' * (len(layers) > 1)} {str(layers)[1:-1]}"
 
 
 def _one_width(states: list[Tensor], count: int) -> int:
@@ -260,7 +262,11 @@ def _dependence(
         own for own, at in zip(changed, [*range(1, len(ends) + 1), *projections], strict=False) if at <= _EARLY_LAYERS
     )
     reads_padding = any(early) or differ(padded, first_text(texts, pad=texts[1][-1])).any()
-    return not any(looks_ahead), "unpadded" if reads_padding else "padded"
+    if not reads_padding:
+        return not any(looks_ahead), "padded"
+    # A model may look only back while it has padding to mask, and both ways when it has none.
+    continued, otherwise = zip(*states(Trial(model, texts[1:], ends[-1])), strict=True)
+    return not differ(continued, otherwise, 0.5).any(), "unpadded"
 
 
 def _positions(model: Any, config: Any) -> int | None:

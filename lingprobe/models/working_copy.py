@@ -313,7 +313,8 @@ def body_of(model: Any) -> Any:
 def has_two_stacks(model: Any) -> bool:
     """Whether it is an encoder-decoder. Its parts may share its config."""
     is_stated = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    return is_stated and hasattr(model, "get_encoder") and model.get_encoder() is not model
+    has_both = {"encoder", "decoder"} <= dict(getattr(model, "base_model", model).named_children()).keys()
+    return (is_stated or has_both) and hasattr(model, "get_encoder") and model.get_encoder() is not model
 
 
 def shapes_its_body(model: Any) -> bool:

@@ -130,7 +130,7 @@ def test_a_model_that_reads_no_text_is_refused():
     model = AutoModel.from_config(
         AutoConfig.for_model("vit", hidden_size=8, num_attention_heads=2, intermediate_size=8)
     )
-    with pytest.raises(InputError, match="unsupported architecture ViTModel: it does not read text"):
+    with pytest.raises(InputError, match="unsupported architecture ViTModel: what it reads is not a text's tokens"):
         open_model((model, tiny_tokenizer()))
 
 
