@@ -7,7 +7,7 @@ inputs of the maps that transformers names as output projections, and as many as
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from lingprobe import InputError
 from lingprobe.data.sentence import whole_text
 from lingprobe.models.capture import HookPoint, capture
 from lingprobe.models.interventions import Head, replacing, run_variants
@@ -25,7 +26,7 @@ from lingprobe.models.tokenization import EncodedText, Window, encode
 # Of different lengths, with a shared start, and one longer than a sliding window.
 _TEXTS = "The river was high that year , and the road to the town was closed .", "The river was low .", "It is"
 _PROJECTION = re.compile(
-    r"(?i)(att|mixer|temporal_block|layer\.0)[^ ]*\.(o|o_proj|out_proj|c_proj|dense|out_lin|wo|out|proj|output)"
+    r"(?i)(att|mixer|temporal_block|layer\.0)[^ ]*\.(o|o_proj|out_proj|c_proj|dense|out_lin|wo|out|attention_out|proj|output)"
     r"(\.linear)?$"
 )
 _TOLERANCE = 2e-3  # as a share of a token's state
@@ -38,13 +39,8 @@ def check(model: Any, tokenizer: Any, dtype: str | None = None) -> str:
     spec, layers = opened.spec, range(len(opened.spec.blocks) + 1)
     text = encode(list(map(whole_text, _TEXTS)), tokenizer, spec, "every")
     found = capture(opened.network, spec, text, layers)
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        loaded = open_model(folder, "cpu", dtype)
-        _require_close(
-            capture(loaded.network, loaded.spec, text, layers).layers, found.layers, "from a folder, a layer"
-        )
+    if loaded := _saved_and_opened(model, tokenizer, dtype):
+        _require_close(capture(loaded.network, loaded.spec, text, layers).layers, found.layers, "a loaded layer")
     assert all(torch.equal(own, before[name]) for name, own in model.state_dict().items()), "the model was changed"
     for window in text.windows:
         own, tokens = _own_run(model, window), partial(_at_tokens, window, spec.layout.prefix)
@@ -68,6 +64,20 @@ def runs_on_tokens(model: Any) -> bool:
     except Exception:
         return False
     return True
+
+
+def _saved_and_opened(model: Any, tokenizer: Any, dtype: str | None) -> LanguageModel | None:
+    """None where transformers itself cannot load what it saved."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        try:
+            return open_model(folder, "cpu", dtype)
+        except InputError as refusal:
+            with suppress(RuntimeError):
+                if not type(model).from_pretrained(folder, output_loading_info=True)[1]["missing_keys"]:
+                    raise refusal
+    return None
 
 
 class _Run(NamedTuple):

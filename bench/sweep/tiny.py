@@ -94,6 +94,7 @@ _OWN: dict[str, dict[str, Any]] = {
     "qwen4_exp_text": {f"indexer_{name}": value for name, value in _INDEXER.items()},
     "reformer": {"axial_pos_embds_dim": [32, 32], "axial_pos_shape": [16, 16], "is_decoder": False},
     "rwkv": {"rescale_every": 2},
+    "unlimited_ocr_text": {"num_key_value_heads": HEADS},
     "vibevoice_asr": {"acoustic_tokenizer_chunk_size": 3200},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128},
     "xmod": {"default_language": "en_XX"},
@@ -122,14 +123,14 @@ def tiny_model(family: str, **options: Any) -> Any:
             raise ValueError(f"it still has {count} weights")
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.manual_seed(0)
-        model = kind(config).float().eval().requires_grad_(False)
-        for name, weight in model.named_parameters():
+        model = kind(config).float().eval()
+        for name, weight in ((name, own.data) for name, own in model.named_parameters() if own.requires_grad):
             # Some start at zero or near it, which would hide the part of the model that they belong to.
             if weight.is_floating_point() and weight.ndim > 1 and not re.search("norm|A_log", name):
                 weight.normal_(0, WIDTH**-0.5)
             elif weight.is_floating_point():
                 weight.nan_to_num_(0, 0, 0).add_(torch.randn_like(weight), alpha=0.05)
-    return model
+    return model.requires_grad_(False)
 
 
 def tiny_tokenizer() -> Any:

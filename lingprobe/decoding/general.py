@@ -290,7 +290,9 @@ class GeneralDecoder(ModelDecoder):
         own = self._network
         output = own(self._padded([tokens])[0], True, **own.caching(None))
         if not (layers := attention_layers(output.cache)):
-            raise InputError(f"steering edits a cache of keys and values, but this {own.config.model_type} returns none")
+            raise InputError(
+                f"steering edits a cache of keys and values, but this {own.config.model_type} returns none"
+            )
         self.vocabulary, self.width = output.own_logits().shape[-1], output.hidden.shape[-1]
         if self.vocabulary > (embedded := len(own.model.get_input_embeddings().weight)):
             raise InputError(

@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lingprobe.models.sites import HEADS, RESIDUAL, SITES
 from lingprobe.models.spec import Batching, ModelSpec
 from lingprobe.models.tokenization import EncodedText, Window, require_known_tokens
-from lingprobe.models.trial import first_input, first_output
+from lingprobe.models.trial import first_input, first_output, without_cache
 from lingprobe.models.working_copy import replacing_forward
 from lingprobe.utils.devices import upload
 from lingprobe.utils.errors import InputError
@@ -164,7 +164,7 @@ def read(model: Any, spec: ModelSpec, batch: Batch, deepest: int) -> None:
     def stop(states: Tensor) -> None:
         raise _Captured
 
-    no_cache = {"use_cache": False} if spec.causal else {}
+    no_cache = {"use_cache": False} if spec.causal else without_cache(model)
     # No token of a causal model sees the padding after it, and without a mask a GPU can use flash attention.
     mask = torch.ones_like(batch.mask) if spec.causal and batch.mask.is_cuda else batch.mask
     with HookPoint(deepest).watch(spec, stop), suppress(_Captured):

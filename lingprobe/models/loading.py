@@ -211,33 +211,32 @@ def load_tokenizer(name: str) -> Any:
 
 
 def _head_class(config: Any) -> Any:
-    """The auto class that gives the next-token head, if any does. A multimodal model comes whole, as it was saved."""
+    """The class that gives the next-token head, if any does. A multimodal model comes whole, as it was saved."""
     import transformers
-    from transformers.models.auto import modeling_auto
 
-    lists = {
-        "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-        "AutoModelForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,  # audio models too
-        "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    }
-    known = [name for name, families in lists.items() if config.model_type in families]
-    saved = [name for name in known if lists[name][config.model_type] in (config.architectures or ())]
-    if not known:  # a user may have registered a family
-        return transformers.AutoModelForCausalLM if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None
-    return getattr(transformers, (saved or known)[-1])
+    for name in config.architectures or ():
+        kind = getattr(transformers, name, None)
+        if getattr(kind, "config_class", None) is type(config) and kind.can_generate():  # type: ignore[union-attr]
+            return kind
+    autos = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
+    return next((auto for auto in autos if type(config) in auto._model_mapping), None)
 
 
 def _saved_class(config: Any) -> Any:
     """With its next-token head if it was saved with one, since some families load rightly in no other way."""
     from transformers import AutoModel
 
-    endings = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Text2Text", "DecoderModel", "MTModel"
-    has_head = any(kind.endswith(endings) for kind in config.architectures or ())
-    return (has_head and _head_class(config)) or AutoModel
+    kind, saved = _head_class(config), config.architectures or ()
+    has_head = kind and any(name == kind.__name__ or name.endswith(("ForCausalLM", "LMHeadModel")) for name in saved)
+    return kind if has_head else AutoModel
 
 
 def _load(
-    name: str, dtype: torch.dtype | None, class_for: Callable[[Any], Any], device_map: DeviceMap = None, with_head: bool = True
+    name: str,
+    dtype: torch.dtype | None,
+    class_for: Callable[[Any], Any],
+    device_map: DeviceMap = None,
+    with_head: bool = True,
 ) -> tuple[Any, Any]:
     from transformers import AutoConfig, AutoTokenizer
 

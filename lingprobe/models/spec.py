@@ -153,10 +153,10 @@ def _stacks(model: Any, trial: Trial) -> list[list[Call]]:
 def _blocks(
     model: Any, stacks: list[list[Call]], texts: list[list[int]], stated: int | None
 ) -> tuple[list[Call], Layout]:
-    def rank(stack: list[Call]) -> tuple[bool, bool, int, int]:
+    def rank(stack: list[Call]) -> tuple[bool, int, bool, int]:
         parts = [part for module in {call.module for call in stack} for part in module.modules()]
         weights = sum(weight.numel() for part in parts for weight in part.parameters(recurse=False))
-        return any(map(is_attention, parts)), len(stack) == stated, weights, len(parts)
+        return any(map(is_attention, parts)), weights, len(stack) == stated, len(parts)
 
     if not stacks:
         raise unsupported(model, "it does not call a list of blocks in turn")

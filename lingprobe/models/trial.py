@@ -49,7 +49,7 @@ class Trial:
         self.root, self.counts, self.result = Call(model, 0, None), Counter[nn.Module](), None
         self._open, self._last = [self.root], last
         self._calls: dict[tuple[nn.Module, int], Call] = {}
-        options |= {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+        options |= without_cache(model)
         longest = max(map(len, texts))
         rows = [[[*own, *[pad] * (longest - len(own))], [int(at < len(own)) for at in range(longest)]] for own in texts]
         tokens, mask = torch.tensor(rows, device=model.device).transpose(0, 1).contiguous()
@@ -63,7 +63,8 @@ class Trial:
                 raise
             except Exception as error:  # a model that wants more than tokens may fail in any way
                 cause = str(error).strip().partition("\n")[0]
-                raise unsupported(model, f"it does not run on tokens alone ({cause})") from error
+                how = "in fp64, so try fp32" if model.dtype == torch.float64 else "on tokens alone"
+                raise unsupported(model, f"it does not run {how} ({cause})") from error
 
     def same(self, call: Call) -> Call:
         """The one here that stands where `call` stood in another trial."""
@@ -100,6 +101,11 @@ def trial_texts(vocabulary: int, positions: int | None) -> list[list[int]]:
     tokens = [(vocabulary // 3 + place) % vocabulary for place in range(4 * length)]
     short, start, first, second = (tokens[part * length :][:length] for part in range(4))
     return [short, start + first[1:], start + second[1:]]
+
+
+def without_cache(model: Any) -> dict[str, bool]:
+    """The option that says so, if it takes one."""
+    return {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
 
 
 def first_input(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

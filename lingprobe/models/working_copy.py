@@ -58,6 +58,8 @@ def plain_copy(model: nn.Module, device: torch.device | None, dtype: torch.dtype
             hooks.update((key, partial(_run_hook, weakref.ref(original), hook)) for key, hook in kept)
         vars(module).pop("_output_capturing_hooks_installed", None)
         quantised.keep_packing(module)
+        if dtype == torch.float64 and hasattr(vars(module).get("config"), "_experts_implementation"):
+            module.config._experts_implementation = "eager"  # the grouped product has no fp64
         if device is not None and is_placed(module):  # on one device there is nothing left to move
             del vars(module)["_hf_hook"]
             vars(module)["forward"] = vars(module).pop("_old_forward")
@@ -307,13 +309,16 @@ def body_of(model: Any) -> Any:
     """Without its head, and without wrappers such as peft's. That of an encoder-decoder is its encoder."""
     while (inner := getattr(model, "base_model", model)) is not model:
         model = inner
+    if type(model).__name__.endswith("DecoderWrapper"):  # the decoder of an encoder-decoder, saved by itself
+        return model.decoder
     return model.get_encoder() if has_two_stacks(model) else model
 
 
 def has_two_stacks(model: Any) -> bool:
-    """Whether it is an encoder-decoder. Its parts may share its config."""
+    """Whether it is an encoder-decoder. Its parts may share its config, and not every config says so."""
+    parts = dict(getattr(model, "base_model", model).named_children())
+    has_both = all(hasattr(parts.get(name), "base_model") for name in ("encoder", "decoder"))
     is_stated = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    has_both = {"encoder", "decoder"} <= dict(getattr(model, "base_model", model).named_children()).keys()
     return (is_stated or has_both) and hasattr(model, "get_encoder") and model.get_encoder() is not model
 
 

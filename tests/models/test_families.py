@@ -38,9 +38,12 @@ def test_what_is_read_is_the_models_own(family, probed):
     assert check(tiny_model(family), tiny_tokenizer()) == probed
 
 
-@pytest.mark.parametrize("family", ["xglm", longer("minimax")])
-def test_families_that_take_fp64_badly(family):
-    assert check(tiny_model(family), tiny_tokenizer(), "fp64") == "layers and heads"
+def test_experts_run_in_fp64_and_a_model_that_cannot_says_so():
+    model = tiny_model("mixtral", num_hidden_layers=2)
+    assert open_model((model, tiny_tokenizer()), "cpu", "fp64").network.dtype == torch.float64
+    assert model.config._experts_implementation != "eager"
+    with pytest.raises(InputError, match="does not run in fp64, so try fp32"):
+        open_model((tiny_model("xglm"), tiny_tokenizer()), "cpu", "fp64")
 
 
 @pytest.mark.parametrize(("family", "reason"), [("funnel", "one state for each token"), ("mra", "only zeros")])
