@@ -26,8 +26,8 @@ from lingprobe.models.tokenization import EncodedText, Window, encode
 # Of different lengths, with a shared start, and one longer than a sliding window.
 _TEXTS = "The river was high that year , and the road to the town was closed .", "The river was low .", "It is"
 _PROJECTION = re.compile(
-    r"(?i)(att|mixer|temporal_block|layer\.0)[^ ]*\.(o|o_proj|out_proj|c_proj|dense|out_lin|wo|out|attention_out|proj|output)"
-    r"(\.linear)?$"
+    r"(?i)(att|mixer|temporal_block|layer\.0)[^ ]*\."
+    r"(o|o_proj|out_proj|c_proj|dense|out_lin|wo|out|attention_out|proj|output)(\.linear)?$"
 )
 _TOLERANCE = 2e-3  # as a share of a token's state
 
