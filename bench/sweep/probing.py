@@ -178,7 +178,8 @@ def _check_ablation(model: Any, opened: LanguageModel, text: EncodedText, place:
     spec = opened.spec
     layer, shape = max(spec.head_shapes.items())
     edits = [lambda _, h=h: replacing(spec, Head(layer, h), torch.zeros(())) for h in (1, shape.heads)]
-    found = run_variants(opened, text, edits, layer, [HookPoint(len(spec.blocks))], opened.loss, lambda rows: None)
+    points = [HookPoint(len(spec.blocks))]
+    found = run_variants(opened, text, edits, layer, points, opened.loss, lambda rows: None, uniform=True)
     for window in text.windows:
         own = _own_run(model, window, (place, shape.width))
         lasts: Iterator[Tensor] = (_at_tokens(window, spec.layout.prefix, states) for states in own.last)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -137,10 +137,7 @@ def capture_into(
 ) -> None:
     """Fill each point's store: [rows, width], or [rows, heads, head_width]."""
     require_known_tokens((max(window.token_ids) for window in windows), spec.vocabulary)
-    pooling = Pooling(windows)
-    # A hook inside a module that skips tokens would not see them all.
-    watched = {SITES[point.site].locate(spec, point.layer)[0] for point in stores}
-    skipping = [own for own in spec.tokenwise if watched.isdisjoint(islice(own.modules(), 1, None))]
+    pooling, skipping = Pooling(windows), skipping_modules(spec, stores)
 
     def read_batch(batch: Batch) -> None:
         texts = [window.token_ids for window in batch.windows]
@@ -345,6 +342,23 @@ def summed_cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
     pieces = zip(logits.flatten(0, 1).split(step), truth.flatten().split(step), strict=True)
     losses = torch.cat([functional.cross_entropy(own.to(dtype), tokens, reduction="none") for own, tokens in pieces])
     return losses.view_as(truth).sum(1, dtype=widest_float(losses.device))
+
+
+def distinct_cross_entropy(logits_of: Callable[[Batch], Tensor], head: nn.Module, batch: Batch) -> Tensor:
+    """`summed_cross_entropy` on a CPU, with the head run once for each distinct start that a token follows."""
+    firsts, numbers = _distinct_starts([window.token_ids[:-1] for window in batch.windows])
+    with head.register_forward_pre_hook(lambda _, args: args[0][:, :-1].flatten(0, 1)[None, firsts]):
+        (logits,) = logits_of(batch)
+    dtype, truth = torch.promote_types(logits.dtype, torch.float32), batch.next_tokens()[:, :-1]
+    pieces, rows = logits.split(max(len(logits) // _MIN_LOSS_PIECES, 1)), numbers.view_as(truth)
+    losses = torch.cat([own.to(dtype).logsumexp(1) for own in pieces])[rows] - logits[rows, truth.clamp_min(0)]
+    return losses.where(truth != _NO_TARGET, 0).sum(1, dtype=torch.float64)
+
+
+def skipping_modules(spec: ModelSpec, points: Iterable[HookPoint]) -> list[nn.Module]:
+    """Those that may skip tokens while these points are watched. A hook inside one would not see them all."""
+    watched = {SITES[point.site].locate(spec, point.layer)[0] for point in points}
+    return [own for own in spec.tokenwise if watched.isdisjoint(islice(own.modules(), 1, None))]
 
 
 @contextmanager

@@ -21,9 +21,11 @@ from lingprobe.models.capture import (
     Pooling,
     allocate_stores,
     bytes_per_token,
+    distinct_tokens_only,
     logit_bytes,
     map_batches,
     read,
+    skipping_modules,
     tokens_per_batch,
 )
 from lingprobe.models.loading import LanguageModel
@@ -139,22 +141,24 @@ def run_variants(
     advance: Callable[[int], None],
     room: int | None = None,
     place: torch.device | None = None,
+    uniform: bool = False,
 ) -> Variants:
     """Read the text once under each edit. The layers below `first_edited` run only once for them all.
 
     `points` are of one site, and ascend from `first_edited` or later. Their states go to `place` if it has room for
-    them. On a GPU, a batch takes about `room` bytes at most.
+    them. On a GPU, a batch takes about `room` bytes at most. If the edits are `uniform`, the same at every position,
+    texts that start alike share that work. A `loss` is only for such edits.
     """
     network, spec, rows = model.network, model.spec, len(text.sources)
     shape = rows, len(edits), len(points), points[0].width(spec) if points else 0
     (store,) = allocate_stores(network.dtype, place or fitting_device(network.device), shape)
     losses = torch.zeros(rows, len(edits) + 1, dtype=torch.float64, device=HOST)
-    pooling = Pooling(text.windows)
+    pooling, skipping = Pooling(text.windows), skipping_modules(spec, points) if uniform else []
     watchers = [[pooling.into(part) for part in variant.unbind(1)] for variant in store.unbind(1)]
 
     def read_variants(batch: Batch) -> int:
-        sums = []
-        with pooling.reading(batch), _reusing_layers_below(spec, first_edited):
+        sums, texts = [], [window.token_ids for window in batch.windows]
+        with pooling.reading(batch), distinct_tokens_only(skipping, texts), _reusing_layers_below(spec, first_edited):
             for edit, own in zip(edits, watchers, strict=True):
                 with edit(batch), ExitStack() as hooks:
                     for point, watcher in zip(points, own, strict=True):

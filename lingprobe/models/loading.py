@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lingprobe.models.adapters import Adapter, is_from_peft
-from lingprobe.models.capture import Batch, NextTokenLoss, summed_cross_entropy
+from lingprobe.models.capture import Batch, NextTokenLoss, distinct_cross_entropy, summed_cross_entropy
 from lingprobe.models.slot_stack import SlotStack, import_model_file, is_model_file, load_checkpoint
 from lingprobe.models.spec import ModelSpec, find_model_spec
 from lingprobe.models.tokenization import ByteTokenizer
@@ -25,6 +25,7 @@ from lingprobe.models.working_copy import (
     EnteredFromOutside,
     body_of,
     has_two_stacks,
+    is_customised,
     is_spread,
     require_left_as_it_is,
     shapes_its_body,
@@ -98,10 +99,16 @@ def open_model(
         fresh = prepared(new, HOST if on_host else place, body.dtype)
         return fresh, find_model_spec(fresh)
 
-    def losses(batch: Batch) -> Tensor:
+    def logits_of(batch: Batch) -> Tensor:
         with_head = network.with_head if from_outside else whole
-        output = with_head(input_ids=batch.token_ids, attention_mask=batch.mask, use_cache=False)
-        return summed_cross_entropy(output.logits[:, -batch.mask.shape[1] :], batch)  # after any learned prompt
+        return with_head(input_ids=batch.token_ids, attention_mask=batch.mask, use_cache=False).logits
+
+    shares_starts = with_loss and bool(spec.tokenwise) and not is_customised(whole)
+
+    def losses(batch: Batch) -> Tensor:
+        if shares_starts and batch.mask.shape[1] > 1:
+            return distinct_cross_entropy(logits_of, whole.get_output_embeddings(), batch)
+        return summed_cross_entropy(logits_of(batch)[:, -batch.mask.shape[1] :], batch)  # after any learned prompt
 
     loss = NextTokenLoss(losses, whole) if with_loss and spec.causal else None
     return LanguageModel(model.name_or_path or type(model).__name__, network, tokenizer, spec, rebuild, loss)
@@ -205,9 +212,12 @@ def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
     with _loading(name):
-        adapter = Adapter.find(name)
-        holder = name if adapter is None or adapter.has_tokenizer() else adapter.base
-        return AutoTokenizer.from_pretrained(holder, trust_remote_code=False)
+        try:
+            return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError):
+            if not (adapter := Adapter.find(name)):
+                raise
+            return AutoTokenizer.from_pretrained(adapter.base, trust_remote_code=False)
 
 
 def _head_class(config: Any) -> Any:
@@ -240,11 +250,10 @@ def _load(
 ) -> tuple[Any, Any]:
     from transformers import AutoConfig, AutoTokenizer
 
-    with _loading(name):
-        adapter = Adapter.find(name)
+    config, adapter = _config_or_adapter(name)
     base, of_base = (adapter.base, {"revision": adapter.settings.get("revision") or "main"}) if adapter else (name, {})
     with _loading(base, adapter), HOST:  # or it would load onto torch's default device
-        config = AutoConfig.from_pretrained(base, trust_remote_code=False, **of_base)
+        config = config or AutoConfig.from_pretrained(base, trust_remote_code=False, **of_base)
         holder, of_holder = (name, {}) if adapter and adapter.has_tokenizer() else (base, of_base)
         tokenizer = AutoTokenizer.from_pretrained(holder, config=config, trust_remote_code=False, **of_holder)
         if device_map is not None:  # it cannot be converted once it is spread
@@ -267,6 +276,22 @@ def _load(
         return model, tokenizer
     with _loading(name), HOST, borrowed_generator(0):
         return adapter.put_on(model), tokenizer
+
+
+def _config_or_adapter(name: str) -> tuple[Any, Adapter | None]:
+    """The hub is asked for an adapter only where it has no config, which spares every other model a request."""
+    from transformers import AutoConfig
+
+    with _loading(name):
+        if os.path.isdir(name) and (adapter := Adapter.find(name)):
+            return None, adapter
+        try:
+            return AutoConfig.from_pretrained(name, trust_remote_code=False), None
+        except (OSError, ValueError):
+            with suppress(OSError, ValueError):  # the first error says more of a name that is neither
+                if adapter := Adapter.find(name):
+                    return None, adapter
+            raise
 
 
 def _needed(model: Any, missing: Iterable[str], adapter: Adapter | None, with_head: bool) -> list[str]:

@@ -110,7 +110,7 @@ class _Ablations:
         cells, edits = [Cell(*head) for head in heads], [partial(self._without, [head]) for head in heads]
         points = [HookPoint(top, study.config.site)]
         found = run_variants(
-            model, self.test, edits, heads[0].layer, points, model.loss, advance, self.room // 2, place
+            model, self.test, edits, heads[0].layer, points, model.loss, advance, self.room // 2, place, uniform=True
         )
         # Rounding depends on a cell's group, which on a CPU must not depend on the memory.
         step, values = 1 if study.loader.device == HOST else len(heads), found.layers[:, :, 0]
@@ -162,7 +162,7 @@ class _Ablations:
             own = EncodedText(list(self.world.share(self.test.windows)), self.test.sources)
             with self.study.progress(stage, sum(len(window.rows) for window in own.windows)) as advance:
                 edits = [partial(self._without, heads)]
-                found = run_variants(self.model, own, edits, 1, [], self.model.loss, advance, self.room)
+                found = run_variants(self.model, own, edits, 1, [], self.model.loss, advance, self.room, uniform=True)
             return torch.stack([found.losses, found.predictions])
 
         key = "loss", self._loss_digest, self._key(heads), self.test.windows
