@@ -49,11 +49,12 @@ class InputGrid:
     def fit(self, solver: Callable[[Features], ProbeGrid], rows: Tensor, weights: Tensor | None) -> ProbeGrid:
         rows, weights = rows.to(self.device), None if weights is None else weights.to(self.device)
         blocks = _feature_blocks(self._array)
-        return ProbeGrid.join([solver(Features(features.values, rows, weights)) for features in blocks])
+        grids = [solver(Features(features.values, rows, weights)) for features in blocks]
+        return ProbeGrid.join(grids) if len(grids) > 1 else grids[0]
 
     def apply(self, probes: ProbeGrid, method: Callable[[ProbeGrid, Features, str], Tensor], backend: str) -> Tensor:
         """`method` gives [rows, cells, ...]."""
-        probes, first, parts = probes.to(self.device), 0, []
+        probes, first, parts = probes if probes.l2.device == self.device else probes.to(self.device), 0, []
         for features in _feature_blocks(self._array):
             is_whole = features.cells == len(probes.l2)
             own = probes if is_whole else probes.select(torch.arange(features.cells, device=self.device) + first)

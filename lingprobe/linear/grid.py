@@ -249,6 +249,7 @@ class ProbeGrid(CellRecord):
             result[cells, rows] = piece.softmax(1).gather(1, labels[rows].expand(len(piece), 1, -1))[:, 0]
         return result.T
 
+    @torch.inference_mode()
     def _pieces(self, features: Features, backend: str) -> Iterator[tuple[slice, slice, Tensor]]:
         """(which rows, which cells, their outputs as [cells, outputs, rows])"""
         dtype = torch.promote_types(features.dtype, self.centre.dtype)

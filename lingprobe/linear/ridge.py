@@ -78,6 +78,7 @@ def fit_ridge(
         l2 = None if penalties is None else penalties[cells]
         return _fit(ops, settings, features.select(cells), targets.double(), row_sets, held_out, l2, dtype)
 
+    @torch.inference_mode()  # small fits are all overhead. Joining the groups gives ordinary tensors again
     def fit_group(cells: slice) -> ProbeGrid:
         grid = fit(cells, features.dtype)
         for cell in (~grid.converged).nonzero()[:, 0].tolist() if features.dtype != torch.float64 else ():

@@ -37,7 +37,8 @@ _LOOSE_TOLERANCE = 2e-2  # near enough to the optimum to be scored, and to start
 _GAIN_WORTH_A_STEP = 2e-4
 _LOG_LOSS_WEIGHT = 2.0
 
-_MAX_NARROW_WIDTH, _FEW_CLASSES, _FEW_ROWS_PER_FEATURE = 256, 5, 16
+_MAX_NARROW_WIDTH, _FEW_CLASSES, _FEW_ROWS_PER_FEATURE = 255, 5, 32
+_MAX_TINY_OUTPUTS = 12_000
 
 _WEIGHT_COPIES = 40  # L-BFGS's history, and its other vectors
 _PER_ROW = 40  # bytes, for each cell
@@ -89,6 +90,8 @@ def _in_the_span(ops: Operations, features: Features, classes: int, searches: bo
     rows, width = len(features.rows), features.width
     if searches:
         return cross_validates(rows, width, classes)
+    if ops.name == "numba" and features.cells * rows * classes <= _MAX_TINY_OUTPUTS:
+        return True  # fewer operations an iteration, and no loop to compile
     plan = plan_for(ops, features, classes, searches, device)
     if plan.as_gram:
         return rows < width or width > _MAX_NARROW_WIDTH

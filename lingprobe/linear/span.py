@@ -147,8 +147,7 @@ class Span(PerCell):
 
     def combination(self, shares: Tensor) -> Tensor:
         """The sum of the rows, each times its share."""
-        products = self._times(self.ops.row_outputs if self.is_gram else self.ops.row_combinations, shares)
-        return torch.cat([shares, products], dim=1) if self.is_gram else products
+        return self._times(self.ops.row_outputs if self.is_gram else self.ops.row_combinations, shares)
 
     def gradient(self, residuals: Tensor, weights: Tensor, l2: Tensor) -> Tensor:
         """Of the penalised loss. The two terms nearly cancel, which is best done before a product rounds them."""
@@ -170,6 +169,7 @@ class Span(PerCell):
         return _times_transposed(row_weights, self.moments)
 
     def _times(self, multiply: Callable[[Design, Tensor, Tensor | None], Tensor], vectors: Tensor) -> Tensor:
+        """A product with the Gram matrix comes back as the second part, after what it was made from."""
         spares_last = self.zero_sum and vectors.is_cpu
         own = vectors[..., :-1, :] if spares_last else vectors
         others = torch.get_num_threads()
@@ -178,6 +178,7 @@ class Span(PerCell):
             products = multiply(self.matrix, own.flatten(1, -2), self.cells).view(*own.shape[:-1], -1)
         finally:
             set_own_threads(others)
+        products = torch.cat([own, products], dim=1) if self.is_gram else products
         return torch.cat([products, products.sum(-2, keepdim=True).neg_()], dim=-2) if spares_last else products
 
 

@@ -59,6 +59,14 @@ def test_hard_cases(backend, device, case, l2):
     assert_ridge_optimal(X, target, RidgeProbe(l2, backend).fit(X.to(device), target))
 
 
+@pytest.mark.parametrize("l2", [1e-2, 1e-5])
+@pytest.mark.parametrize("case", CASES)
+def test_hard_cases_that_the_cpu_would_not_give_to_lbfgs(case, l2, monkeypatch):
+    monkeypatch.setattr("lingprobe.linear.softmax._in_the_span", lambda *_: False)
+    X, labels, _ = make_case(case)
+    assert_softmax_optimal(X, labels, SoftmaxProbe(l2).fit(X, labels))
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
 def test_every_input_dtype(backend, device, dtype):
     X, labels, target = make_case("plain")
