@@ -72,7 +72,7 @@ def _is_causal_with_cache(model: Any) -> bool:
         (logits, past), (others, _) = _run(model, [50, 51, 52, 53]), _run(model, [50, 51, 52, 54])
     except Exception:  # it needs more than tokens
         return False
-    return bool(_layers(past)) and torch.allclose(logits[:3], others[:3], atol=1e-4)
+    return bool(_layers(past)) and torch.allclose(logits[:3], others[:3], atol=1e-3)
 
 
 def _require_own_text(model: Any, context: list[int], texts: list[list[int]]) -> None:

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from lingprobe.decoding import Decoder
 from lingprobe.decoding.kv_cache import KVCache
 from lingprobe.decoding.linear import FrozenLinear, FusedGelu, Packer, apply_linear
-from lingprobe.decoding.shift import Shift, Vectors, shifting
+from lingprobe.decoding.shift import Place, Shift, Vectors, shifting
 from lingprobe.models.capture import like_lengths
-from lingprobe.models.sites import SITES
-from lingprobe.models.spec import ModelSpec, find_model_spec
+from lingprobe.models.sites import HEADS, RESIDUAL, SITES
+from lingprobe.models.spec import Layout, ModelSpec, find_model_spec
 from lingprobe.models.working_copy import FastGelu, is_customised, is_spread, plain_copy, speed_up
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import Operations
@@ -263,12 +263,14 @@ class ModelDecoder(Decoder):
     def _shifting(self, shift: Shift | None, positions: Tensor) -> AbstractContextManager[object]:
         return nullcontext() if shift is None else shifting(shift, positions, self._locate)
 
-    def _locate(self, site: str, layer: int) -> tuple[nn.Module, str]:
-        """The module in which a probe reads this site, and whether its input or its output."""
+    def _locate(self, site: str, layer: int) -> Place:
+        """Where a probe reads this site."""
         spec, paths = self._spec
         self.site_width(site)
+        if site == HEADS and layer not in spec.projections:
+            raise InputError(f"layer {layer} of {self.name} has no heads whose outputs can be changed")
         module, side = SITES[site].locate(spec, layer)
-        return self._fast.body.get_submodule(paths[module]), side
+        return Place(self._fast.body.get_submodule(paths[module]), side, spec.layout if site == RESIDUAL else Layout())
 
     @cached_property
     def _spec(self) -> tuple[ModelSpec, dict[nn.Module, str]]:

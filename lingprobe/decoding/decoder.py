@@ -30,13 +30,13 @@ class FusedDecoder(ModelDecoder):
         self.vocabulary, self.width = len(self.embeddings.weight), fit.hidden_width
         self.cached_layers, self.kv_heads = list(range(self.layers)), [fit.entry_shape[0]] * self.layers
         self._head_width = fit.entry_shape[1]
-        if operations.name == "numba" and self.dtype == torch.bfloat16:
+        if operations.name == "numba" and self.dtype.itemsize == 2:
             self._widen_all_but_products()
         can_fuse = operations.name == "triton" and self.dtype != torch.float64 and not fit.forward.whole
         self._fused = fused_body(self._forward, operations) if can_fuse else None
 
     def _widen_all_but_products(self) -> None:
-        """Only they gain from bf16. A model with larger weights of another kind, such as experts, is left as it is."""
+        """Only they gain from 16 bits. A model with large weights of another kind, such as experts, stays as it is."""
         table, model = self.embeddings.weight, self._fast.model
         tables = {id(own.weight) for own in model.modules() if isinstance(own, torch.nn.Embedding)}
         if (
@@ -92,7 +92,7 @@ class FusedDecoder(ModelDecoder):
         return step
 
     def look_ahead(self, probabilities: Tensor, cache: KVCache, steps: int) -> Tensor:
-        inputs = self._expected_embedding(probabilities)[:, None].expand(-1, steps, -1)
+        inputs = self._expected_embedding(probabilities)[:, None].repeat(1, steps, 1)
         if steps == 1:
             nowhere = WindowGradient(cache.entries[:, :, :0], recent=False)
             output = self._one_token(inputs, OneToken(self.operations, cache, nowhere), with_logits=False)

@@ -29,11 +29,13 @@ from lingprobe.decoding.past import (
 )
 from lingprobe.decoding.shift import Shift
 from lingprobe.decoding.trial import TOLERANCE, TRIAL_LENGTH, in_fp32, is_narrow, logit_distance, trial_tokens
+from lingprobe.models import quantised
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import Operations, allocate, full_precision, window_positions
 
 # Of `distance`, where rounding cannot be taken out of a trial: a quantised layer rounds its inputs by the batch.
 _ROUGH_TOLERANCE = 0.25
+_MAX_TRIED_WINDOW = 128  # tokens
 
 
 @dataclass
@@ -94,7 +96,9 @@ class GeneralDecoder(ModelDecoder):
     def __init__(self, own: Network, operations: Operations) -> None:
         self._network, self.device, self.is_customised = own, own.device, own.is_customised
         self._pads, self._tried_length = False, 0
-        self._hold_to_own_output(min(TRIAL_LENGTH, own.context))
+        window = getattr(own.config, "sliding_window", None)
+        past_window = window + 3 if isinstance(window, int) and window <= _MAX_TRIED_WINDOW else 0
+        self._hold_to_own_output(min(max(TRIAL_LENGTH, past_window), own.context))
         super().__init__(own, own.copy(), operations)
         self._network = self._fast
         with _refusing("its backward pass fails"), full_precision(self.device):
@@ -197,7 +201,9 @@ class GeneralDecoder(ModelDecoder):
             expected[table] = probabilities[:, :known].to(table.weight) @ table.weight[:known] * table.embed_scale
         with self._fast.lock, ExitStack() as hooks:
             for module, value in expected.items():
-                hooks.enter_context(module.register_forward_hook(lambda _, __, out, new=value: new[:, None].to(out)))
+                hooks.enter_context(
+                    module.register_forward_hook(lambda _, __, out, new=value: new[:, None].to(out, copy=True))
+                )
             yield trial_tokens(self._own, 1).expand(len(probabilities), 1)
 
     def _next(
@@ -245,27 +251,32 @@ class GeneralDecoder(ModelDecoder):
     def _hold_to_own_output(self, length: int) -> None:
         """Decoding over a cache, in a batch, must give what the model gives for whole texts. Padding is tried too."""
         own, tokens = self._network, trial_tokens(self._network, length).tolist()
-        is_rough = is_narrow(own) or getattr(own.model, "is_quantized", False)
-        self._tried_length = length
+        error: float | None = None
+        tolerance, self._tried_length = TOLERANCE, length
         for pads in (False,) if self.is_customised else (True, False):  # a user's code may take padding for text
             try:
                 with in_fp32(own):
-                    if self._error(tokens, pads) <= TOLERANCE:
+                    if (error := self._error(tokens, pads)) <= TOLERANCE:
                         return
             except (InputError, torch.OutOfMemoryError):
                 raise
             except Exception:  # the last trial reports it
-                continue
+                error = None
+        is_quantised = getattr(own.model, "is_quantized", False) or any(
+            map(quantised.is_quantised, own.model.modules())
+        )
         failing = f"its forward, with its hooks, fails on {length} trial tokens, whole or one at a time"
         with _refusing(failing), torch.no_grad(), full_precision(self.device):
-            error = self._error(tokens, pads=False)
-            # A hook that adds noise does not agree with itself either.
-            noise = logit_distance(self._own_logits(tokens), self._own_logits(tokens)) * self.is_customised
-        if error > max(_ROUGH_TOLERANCE if is_rough and not self.is_customised else TOLERANCE, 3 * noise):
+            if error is None or is_quantised:
+                error = self._error(tokens, pads=False)
+                tolerance = _ROUGH_TOLERANCE if is_quantised or is_narrow(own) else tolerance
+            if self.is_customised:  # a hook that adds noise does not agree with itself either
+                tolerance = max(tolerance, 3 * logit_distance(self._own_logits(tokens), self._own_logits(tokens)))
+        if error > tolerance:
             self._tried_length = 0
             raise InputError(
                 f"unsupported architecture: on {length} tokens, decoding over a causal cache misses the model's own "
-                f"logits by {error:.1%}, so it attends both ways, keeps a state outside its cache, or mixes positions "
+                f"logits by {error:.1%}, so it attends both ways, sees what its cache lacks, or mixes positions "
                 "or samples"
             )
 

@@ -18,9 +18,10 @@ class Packer:
         self.room = free_bytes(device) // 2 if operations.name == "numba" else 0  # no other back end makes copies
 
     def product(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        if weight.nbytes > self.room:
+        size = weight.nbytes * (2 if weight.dtype == torch.float16 else 1)
+        if size > self.room:
             return partial(_in_place_product, weight, bias)
-        self.room -= weight.nbytes
+        self.room -= size
         return self._operations.frozen_product(weight, bias)
 
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lingprobe.models.spec import Layout
+
 Vectors = Mapping[tuple[str, int], Tensor]  # by site and layer, as in a probe; each as wide as its site
 
 _current: ContextVar[Tensor | None] = ContextVar("weights", default=None)
@@ -29,38 +31,51 @@ class Shift(NamedTuple):
         return (self.scales[:, None] * (positions > 0))[..., None]
 
 
+class Place(NamedTuple):
+    module: nn.Module
+    side: str  # "input" or "output"
+    layout: Layout
+
+
 @contextmanager
-def shifting(shift: Shift, positions: Tensor, locate: Callable[[str, int], tuple[nn.Module, str]]) -> Iterator[None]:
+def shifting(shift: Shift, positions: Tensor, locate: Callable[[str, int], Place]) -> Iterator[None]:
     """Meanwhile the vectors are added in this thread's passes, which are at `positions`, [rows or 1, tokens]."""
     weights = shift.weights(positions)
     with ExitStack() as hooks:
         for place, vector in shift.vectors.items():
-            module, side = locate(*place)
+            module, side, layout = locate(*place)
+            add = partial(_add, weights, vector, layout)
             if side == "output":
-                hooks.enter_context(module.register_forward_hook(partial(_after, weights, vector)))
+                hooks.enter_context(module.register_forward_hook(partial(_after, add)))
             else:
-                hooks.enter_context(
-                    module.register_forward_pre_hook(partial(_before, weights, vector), with_kwargs=True)
-                )
+                hooks.enter_context(module.register_forward_pre_hook(partial(_before, add), with_kwargs=True))
         hooks.callback(_current.reset, _current.set(weights))
         yield
 
 
-def shifted(x: Tensor, weights: Tensor, vector: Tensor) -> Tensor:
-    """Some modules see the rows and tokens as one axis."""
-    added = (weights * vector).to(x)
-    return x + (added.flatten(0, 1) if x.ndim == 2 else added)
+def shifted(x: Tensor, weights: Tensor, vector: Tensor, axes: tuple[int, int] = (0, 1)) -> Tensor:
+    """`axes` are those of the rows and the tokens, unless they are one.
+
+    Parallel streams lie side by side in `vector`, and a layer with fewer heads than others takes its start.
+    """
+    added = (weights * vector[: x.numel() // weights.numel()]).to(x)
+    if x.ndim == 2:
+        return x + added.flatten(0, 1)
+    return x + added.view(x.movedim(axes, (0, 1)).shape).movedim((0, 1), axes)
 
 
-def _after(weights: Tensor, vector: Tensor, module: nn.Module, arguments: Any, output: Any) -> Any:
+def _add(weights: Tensor, vector: Tensor, layout: Layout, value: Any) -> Any:
+    """To a tensor, or to the first of several."""
     if _current.get() is not weights:
-        return output
-    if isinstance(output, Tensor):
-        return shifted(output, weights, vector)
-    return shifted(output[0], weights, vector), *output[1:]
+        return value
+    if isinstance(value, Tensor):
+        return shifted(value, weights, vector, (layout.batch_axis, layout.token_axis))
+    return _add(weights, vector, layout, value[0]), *value[1:]
 
 
-def _before(weights: Tensor, vector: Tensor, module: nn.Module, arguments: Any, options: Any) -> Any:
-    if arguments:
-        return _after(weights, vector, module, None, arguments), options
-    return arguments, options | {"hidden_states": _after(weights, vector, module, None, options["hidden_states"])}
+def _after(add: Callable[[Any], Any], module: nn.Module, arguments: Any, output: Any) -> Any:
+    return add(output)
+
+
+def _before(add: Callable[[Any], Any], module: nn.Module, arguments: Any, options: Any) -> Any:
+    return (add(arguments), options) if arguments else ((), options | {"hidden_states": add(options["hidden_states"])})

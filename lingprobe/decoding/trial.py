@@ -109,7 +109,9 @@ def _decode(forward: ForwardPass, tokens: Tensor, expected: Output) -> tuple[Fus
             raise NotImplementedError("the model caches other numbers than it attends to")
         errors += map(distance, found[:, :, :, -theirs.shape[3] :], theirs)
     shape = entries.shape[3], entries.shape[5]
-    return FusedFit(forward, 0, shape, output.hidden.shape[2], check.passed), max(errors)
+    # Experts are run in other ways for other numbers of rows, and some of those wait for the device.
+    has_experts = tokens.is_cuda and any(weight.ndim > 2 for weight in forward.network.body.parameters())
+    return FusedFit(forward, 0, shape, output.hidden.shape[2], check.passed and not has_experts), max(errors)
 
 
 def _trusted_length(own: Network, tried: int) -> int:

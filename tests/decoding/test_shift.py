@@ -6,6 +6,7 @@ from tiny_models import tiny_model
 from tiny_steering import PROMPT, token_ids
 from torch.testing import assert_close
 
+from bench.sweep import tiny
 from lingprobe.decoding.base import steerable_copy
 from lingprobe.decoding.general import GeneralDecoder
 from lingprobe.decoding.model import make_decoder
@@ -56,3 +57,13 @@ def test_the_general_decoder_shifts_as_hooks_do(dtype):
     assert_shifts_as_hooks_do(
         GeneralDecoder(steerable_copy(tiny_model("llama"), host, dtype), operations("torch", host))
     )
+
+
+def test_parallel_residual_streams_each_take_their_part_of_a_vector():
+    model, host, tokens = tiny.tiny_model("gemma3n_text"), torch.device("cpu"), [50, 51, 52, 53]
+    decoder = make_decoder(model, host, None, operations("torch", host))
+    vector = torch.linspace(-2, 2, decoder.site_width("residual"))
+    found = decoder.text_log_probabilities(tokens, {("residual", 2): vector})
+    added = vector.view(-1, 1, 1, tiny.WIDTH) * (torch.arange(4) > 0)[:, None]
+    model.model.layers[1].register_forward_hook(lambda *parts: parts[2] + added)
+    assert_close(found, model(torch.tensor([tokens])).logits[0].log_softmax(1), rtol=0, atol=1e-4)

@@ -9,7 +9,7 @@ from tiny_steering import HEAD, PROMPT, WORDS, bag_ids, token_ids, trained_looki
 from torch.testing import assert_close
 from transformers import DynamicCache
 
-from lingprobe import InputError, Steerer, perturb_past
+from lingprobe import Steerer, perturb_past
 from lingprobe.steering.generation import Batch
 
 RULES = {
@@ -79,15 +79,32 @@ def test_the_torch_backend_with_the_card_as_the_default_device(rule):
     assert (steerer.backend, found.token_ids) == ("torch", expected.token_ids)
 
 
-def test_a_device_map_steers_if_it_names_one_card():
+def test_a_device_map_steers_on_one_card_or_spread():
     from accelerate import dispatch_model
 
     model = dispatch_model(small("llama"), {"model": 0, "lm_head": 0}, force_hooks=True)
     steerer = Steerer(model, tiny_tokenizer(), device="cuda", backend="torch")
     assert not steerer._decoder.is_customised
     assert_as_on_the_host(steerer, "llama", **RULES["strength"])
-    with pytest.raises(InputError, match="whole model on one device"):
-        Steerer(dispatch_model(small("llama"), {"model": 0, "lm_head": "cpu"}), tiny_tokenizer())
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm"], 0)
+    model = dispatch_model(small("llama"), places | {"model.layers.1": "cpu", "lm_head": "cpu"})
+    steerer = Steerer(model, tiny_tokenizer(), backend="torch")
+    assert steerer.decoder == "general"
+    assert_as_on_the_host(steerer, "llama", **RULES["published"], **WITH_A_HEAD)
+
+
+@pytest.mark.parametrize(("family", "kind"), [("mixtral", "fused"), ("lfm2", "general")])
+def test_experts_and_hybrids_steer_as_on_the_host(family, kind):
+    from bench.sweep import tiny
+
+    model, tokenizer = tiny.tiny_model(family, num_attention_heads=2), tiny.tiny_tokenizer()
+    model.set_experts_implementation("eager")  # the others ask about a real card
+    options = RULES["published"] | BRIEFLY | {"num_iterations": 1, "sample": False}
+    steerers = [Steerer(model, tokenizer, device=device) for device in ("cuda", "cpu")]
+    found, expected = (own.generate(["the of", "to"], **options) for own in steerers)
+    assert steerers[0].decoder == kind
+    assert [own.token_ids for own in found] == [own.token_ids for own in expected]
+    assert_close([own.loss for own in found], [own.loss for own in expected], rtol=0, atol=1e-3)
 
 
 def test_a_batch_that_runs_out_of_memory_starts_again_at_half_the_size(monkeypatch):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lingprobe_kernels.blocks import reference
+from lingprobe_kernels.cpu import simd
 from lingprobe_kernels.cpu.loops import inner, launch, numeric, parallel, share_of
 from lingprobe_kernels.cpu.simd import FLOAT, LANES, VECTOR, address, exp, keep, load, load_up_to, maximum, splat, store
 from lingprobe_kernels.cpu.tiles import multiply, multiply_bf16
@@ -17,21 +18,25 @@ from lingprobe_kernels.memory import allocate
 
 _TILE_DEPTH = 64
 _TILES_AHEAD = 1
+_PAIR_WORDS = 1 if simd.HAS_BF16_PRODUCTS else 2  # that two rounded inputs take
 _LINEAR = math.sqrt(8 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
 _SATURATED = 8.0  # beyond this the sigmoid is 1, or too small to matter
 
 
 def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """fp32 or bf16 weights are copied into panels of `LANES` outputs. Rows are rounded to match; sums are fp32."""
-    outputs, inputs = weight.shape
-    pair = FLOAT // weight.itemsize
-    if weight.dtype not in (torch.float32, torch.bfloat16):
+    """The weights are copied into panels of `LANES` outputs. Sums are fp32.
+
+    With bf16 weights the rows are rounded to match. fp16 weights are widened, since few processors multiply them.
+    """
+    if weight.dtype == torch.float64:
         return reference.frozen_product(weight, bias)
+    outputs, inputs = weight.shape
+    pair, stored = (2, torch.bfloat16) if weight.dtype == torch.bfloat16 else (1, torch.float32)
     if odd := inputs % pair:
         weight = functional.pad(weight, (0, 1))
     whole, spare = divmod(outputs, LANES)
-    panels = allocate((whole + bool(spare), (inputs + odd) // pair, LANES, pair), weight.dtype, weight.device)
+    panels = allocate((whole + bool(spare), (inputs + odd) // pair, LANES, pair), stored, weight.device)
     by_output = panels.permute(0, 2, 1, 3)
     by_output[:whole] = weight[: whole * LANES].unflatten(0, (whole, LANES)).unflatten(2, (-1, pair))
     if spare:
@@ -66,8 +71,8 @@ def _run(workers: int, out: int, x: numpy.ndarray, weights: int, bias: int, pane
 @inner
 def _work(share: range, out: int, x: numpy.ndarray, weights: int, bias: int, panels: int, pair: int, live: int) -> None:
     rows, words = len(x), -(-x.shape[1] // pair)
-    scratch = numpy.empty(live * (pair - 1) * words, numpy.float32)
-    _round_to_bf16(x, scratch.view(numpy.uint16).reshape(live * (pair - 1), 2 * words))
+    scratch = numpy.zeros(live * (pair - 1) * _PAIR_WORDS * words, numpy.float32)
+    _round_to_bf16(x, scratch.view(numpy.uint16).reshape(live * (pair - 1), 2 * _PAIR_WORDS * words))
     left = address(x) if pair == 1 else address(scratch)
     for panel in share:
         own, column = weights + panel * words * VECTOR, panel * VECTOR
@@ -92,13 +97,12 @@ def _up_to_last_nonzero(x: numpy.ndarray) -> int:
 
 @numeric
 def _round_to_bf16(x: numpy.ndarray, rounded: numpy.ndarray) -> None:
-    """To the nearest, and ties to even. NaN stays NaN."""
+    """To the nearest, and ties to even. NaN stays NaN. Where a number takes a whole word, it is its upper half."""
     for row in range(len(rounded)):
-        rounded[row, -1] = 0
         for column in range(x.shape[1]):
             bits = x[row, column]
             nearest = numpy.uint32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-            rounded[row, column] = 0x7FC0 if bits & 0x7FFFFFFF > 0x7F800000 else nearest
+            rounded[row, (column + 1) * _PAIR_WORDS - 1] = 0x7FC0 if bits & 0x7FFFFFFF > 0x7F800000 else nearest
 
 
 @inner
@@ -110,7 +114,8 @@ def _panel(out: int, out_stride: int, x: int, weights: int, rows: int, inputs: i
         if pair == 1:
             multiply(out, out_stride, left, inputs * FLOAT, tile, rows, depth, ahead, depth * VECTOR)
         else:
-            multiply_bf16(out, out_stride, left, inputs * FLOAT, tile, rows, depth, ahead, depth * VECTOR)
+            left, stride = x + start * _PAIR_WORDS * FLOAT, inputs * _PAIR_WORDS * FLOAT
+            multiply_bf16(out, out_stride, left, stride, tile, rows, depth, ahead, depth * VECTOR)
 
 
 def gelu(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -198,10 +198,6 @@ def square_int16(builder: Any, pairs: Any) -> Any:
 
 def emit_bf16_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     """Each lane of `left` and `right` holds two bf16 numbers. Both products are added to that lane of `addend`."""
-    if not HAS_BF16_PRODUCTS:
-        for pair in zip(_bf16_halves(builder, left), _bf16_halves(builder, right), strict=True):
-            addend = multiply_add.emit(builder, *pair, addend)
-        return addend
     return _by_register(
         builder, "llvm.x86.avx512bf16.dpbf16ps.512", ir.VectorType(_Bf16Type(), 32), left, right, addend
     )
@@ -234,7 +230,7 @@ def _by_register(builder: Any, name: str, factor_type: Any, left: Any, right: An
     return _shuffle(builder, next(halves), next(halves), [*range(LANES)])
 
 
-def _bf16_halves(builder: Any, vector: Any) -> list[Any]:
+def bf16_halves(builder: Any, vector: Any) -> list[Any]:
     bits = builder.bitcast(vector, _INT_VECTOR)
     low = builder.shl(bits, ir.Constant(_INT_VECTOR, [16] * LANES))
     high = builder.and_(bits, ir.Constant(_INT_VECTOR, [-(2**16)] * LANES))

@@ -48,7 +48,10 @@ def multiply(
 def multiply_bf16(
     out: int, out_stride: int, left: int, left_stride: int, tile: int, rows: int, depth: int, ahead: int, fetch: int
 ) -> None:
-    """The same, where `left` and the tile hold two bf16 numbers in the place of each float."""
+    """The same, where `left` and the tile hold two bf16 numbers in the place of each float.
+
+    On a processor without bf16 products only the tile does, and `left` holds two floats for each such place.
+    """
     _bf16_blocks(out, out_stride, left, left_stride, tile, rows, depth, ahead, fetch)
 
 
@@ -81,13 +84,17 @@ def _emit_blocks(builder: Any, operands: Any, multiply_add: Any) -> None:
 def _emit_block(
     builder: Any, outs: list[Any], lefts: list[Any], tile: Any, depth: Any, ahead: Any, pace: Any, multiply_add: Any
 ) -> None:
+    widens = multiply_add is simd.emit_bf16_multiply_add and not simd.HAS_BF16_PRODUCTS
+    add = simd.multiply_add.emit if widens else multiply_add
     sums = [cgutils.alloca_once_value(builder, simd.ZEROS) for _ in outs]
     with cgutils.for_range(builder, depth) as loop:
         k = loop.index
         vector = simd.load.emit(builder, _step(builder, tile, k, _I64(VECTOR)))
-        for total, left in zip(sums, lefts, strict=True):
-            factor = simd.load_splat.emit(builder, _step(builder, left, k, _I64(FLOAT)))
-            builder.store(multiply_add(builder, factor, vector, builder.load(total)), total)
+        vectors = simd.bf16_halves(builder, vector) if widens else [vector]
+        for half, right in enumerate(vectors):
+            for total, left in zip(sums, lefts, strict=True):
+                place = _step(builder, builder.add(left, _I64(half * FLOAT)), k, _I64((1 + widens) * FLOAT))
+                builder.store(add(builder, simd.load_splat.emit(builder, place), right, builder.load(total)), total)
         for line in range(_PREFETCHES):
             offset = builder.sdiv(builder.mul(pace, _I64(line)), _I64(_PREFETCHES))
             simd.emit_prefetch(builder, _step(builder, builder.add(ahead, offset), k, pace))
