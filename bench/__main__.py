@@ -17,6 +17,7 @@ SUITES = (
     "gpt2",
     "steering",
     "families",
+    "decoders",
     "commands",
     "study",
     "penalty",
