@@ -1,34 +1,53 @@
-"""Texts with one class each: `label<TAB>text` lines, or the same two columns as CSV."""
+"""From a table's columns to texts, chats or lists of words, with their labels, targets, groups and split."""
 
-import csv
-import io
+from __future__ import annotations
+
+import ast
+import json
+import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+from numbers import Real
+from typing import Any, NamedTuple
 
-from lingprobe.data.sentence import first_copies
-from lingprobe.data.text_files import read_text
+from lingprobe.data.delimited import GIVEN_SPLIT
+from lingprobe.data.sentence import Chat, Sentence, first_copies, from_words, whole_text
+from lingprobe.data.tables import LABEL_NAMES, TEXT_NAMES, Columns, Data, Table, listed, read_table
 from lingprobe.utils.errors import InputError
 
-_LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "sentiment", "tag", "topic")
-_TEXT_HEADINGS = ("text", "sentence", "content", "review", "headline", "document", "comment", "tweet")
-_TOTALS = ("total", "total:", "grand total", "sum")
-_CSV_DELIMITERS = ",;\t"
-_SEPARATOR_LINE = re.compile(r'\A"?sep=.?"?$', re.MULTILINE)  # a hint that Excel reads
-_MAX_WORD_LENGTH, _MAX_SENTENCE_WORDS, _MIN_SENTENCES = 20, 100, 3
-_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
-_QUOTED_CELLS = re.compile(r'"[^\t]*"(\t"[^\t]*")+')
+TEXT_TASK = "label"
 
-_MAX_LISTED = 20
+_TOTALS = ("total", "total:", "grand total", "sum")
+_MAX_WORD_LENGTH, _MAX_SENTENCE_WORDS, _MIN_SENTENCES = 20, 100, 3
 _MIN_TO_JUDGE = 5
 _MAX_GRADES = 21  # a scale from 0 to 10 in halves
 _MIN_TEXTS_PER_NUMBER = 5
 _MAX_UNSEEN = 0.2
 _NUMBER = re.compile(r"[-+\u2212]?[$€£]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)? ?%?")
+_DECIMAL_COMMA = re.compile(r"[-+\u2212]?(?:0,\d+|\d{4,},\d+|\d*,(?:\d{1,2}|\d{4,}))(?:[eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class LabelledSet:
+    """Each list has an entry for each row of the table."""
+
+    table: Table
+    text_column: str
+    sentences: list[Sentence]  # a text that is labelled as a whole is one long word
+    labels: dict[str, list[list[Any]]]  # by task: each word's class, as a string, or its number
+    columns: dict[str, str]  # of each task
+    groups: list[str] | None
+    held: list[bool] | None  # by the split column
+    per_word: bool
+
+    def classes(self, task: str) -> list[str]:
+        """Of each word in turn. Empty for a task of numbers."""
+        return [label for own in self.labels[task] for label in own if isinstance(label, str)]
 
 
 class LabelledText(NamedTuple):
@@ -36,57 +55,231 @@ class LabelledText(NamedTuple):
     text: str
 
 
-def read_labelled(path: str | Path) -> list[LabelledText]:
-    """A *.csv follows CSV's quoting. In any other file, quotes are plain characters, unless every cell has them."""
-    content = read_text(path)
-    rows = (line.strip() for line in content.split("\n") if line.strip() and not _is_comment(line, "\t"))
-    is_csv = Path(path).suffix.lower() == ".csv" or all(map(_QUOTED_CELLS.fullmatch, rows))
-    lines = _without_empty_columns(list(_filled(_csv_records(path, content) if is_csv else _tab_records(content))))
-    records = [record for record in lines if not record.is_comment]
-    columns = _named_columns(records)
-    # Files that were joined repeat their header, which would become a class.
-    body = [record for record in records if not columns or _headings(record) != _headings(records[0])]
-    if not body:
-        raise InputError(f"{path} holds no labelled texts")
-    if len(records[0].cells) == 1:
-        raise InputError(f"{path}:{records[0].line}: {_one_column(records, is_csv)}")
-    width = len(records[0].cells) if columns else 2
-    # In label<TAB>text, a later tab belongs to the text, unless every line has one: that is a third column.
-    tabs_are_text = not is_csv and width == 2 and any(len(record.cells) == 2 for record in records)
-    label_column, text_column = columns or (0, 1)
-    if text_column == 0:
-        body = _with_texts_like_comments(body, lines, label_column)
-    texts, spellings = [], dict[str, str]()
-    for line, cells, _ in body:
-        if tabs_are_text and text_column == 1:
-            cells = [cells[0], "\t".join(cells[1:])]
-        if len(cells) > width:
-            fix = "quote a text that holds the delimiter, or " * is_csv + "head the columns label and text"
-            raise InputError(f"{path}:{line}: expected {width} columns, found {len(cells)}; {fix}")
-        label, text = (cells[column].strip() if column < len(cells) else "" for column in (label_column, text_column))
-        if not (label and text):
-            layout = "label,text" if is_csv else "label<TAB>text"
-            raise InputError(f"{path}:{line}: expected {layout}, but the {'text' if label else 'label'} is missing")
-        if "\n" in cells[text_column]:  # a rendered chat may end in a line break, which is then its last token
-            text = cells[text_column]
-        spelling = spellings.setdefault(loosely(label), label)
-        if unicodedata.normalize("NFC", spelling) != unicodedata.normalize("NFC", label):
-            raise InputError(f"{path}:{line}: the label {label!r} is written {spelling!r} on an earlier line")
-        # Spreadsheets quote a text that holds a tab or quotes, and double those, also between tabs.
-        if not is_csv and ('""' in text or "\t" in text) and _QUOTED_CELL.fullmatch(text):
-            text = text[1:-1].replace('""', '"')
-        texts.append(LabelledText(spelling, text))
-    if _are_tagged_words(texts, body, lines):
+def read_labelled(data: Data) -> list[LabelledText]:
+    """The plain case: whole texts with one class each, in columns of the usual names."""
+    found = read_set(data, "data", Columns())
+    return [LabelledText(*pair) for pair in zip(found.classes(TEXT_TASK), (s.text for s in found.sentences), strict=True)]
+
+
+def read_set(data: Data, name: str, columns: Columns) -> LabelledSet:
+    """A set may lack the group column, which another may have."""
+    table = read_table(data, name, columns)
+    text_column, tasks = _choose_columns(table, columns)
+    texts = read_texts(table, text_column)
+    cells = {task: table.cells(column) for task, column in tasks.items()}
+    if are_words(texts):
+        cells = {task: parsed_lists(own) for task, own in cells.items()}
+    per_word = are_words(texts) and any(isinstance(cell, list | tuple) for own in cells.values() for cell in own)
+    sentences = sentences_of(table, texts, columns.role, per_word)
+    labels = {}
+    for task, column in tasks.items():
+        rows = list(_by_word(table, column, cells[task], sentences, per_word))
+        labels[task] = _numbers(table, column, rows) if task.startswith("target:") else _classes(table, column, rows)
+    group = columns.group and table.find([columns.group], "--group-column")
+    groups = None if group is None else [_spelled(table, group, *pair) for pair in enumerate(table.cells(group))]
+    split = table.require(columns.split, "--split-column") if columns.split else table.find([GIVEN_SPLIT], "")
+    held = None if split is None else _held(table, split)
+    found = LabelledSet(table, text_column, sentences, labels, tasks, groups, held, per_word)
+    if table.has_lines and not per_word:
+        _require_plain_rows(found)
+    return found
+
+
+def _usual(table: Table, ranks: Sequence[Sequence[str]], flag: str, taken: Sequence[str]) -> str | None:
+    free = {name.casefold() for name in table.names} - {name.casefold() for name in taken}
+    return next(filter(None, (table.find([name for name in rank if name in free], flag) for rank in ranks)), None)
+
+
+def find_text_column(table: Table, name: str | None, taken: Sequence[str] = ()) -> str:
+    """`taken` are the columns that hold something else. If only one other is left, it is the text's."""
+    if name is not None:
+        return table.require(name, "--text-column")
+    if found := _usual(table, TEXT_NAMES, "--text-column", taken):
+        return found
+    others = {own.casefold() for own in (*taken, *sum(LABEL_NAMES, ()))}
+    left = [own for own in table.names if own.casefold() not in others]
+    if len(left) == 1 and not all(str(cell).isdecimal() for cell in table.cells(left[0])):
+        return left[0]
+    raise InputError(f"{table.origin} has no column of texts among {listed(table.names)}; name one with --text-column")
+
+
+def _choose_columns(table: Table, columns: Columns) -> tuple[str, dict[str, str]]:
+    """The text's, and each task's."""
+    labels = {name: table.require(name, "--label-column") for name in columns.labels}
+    tasks = {f"{TEXT_TASK}:{name}" if len(labels) > 1 else TEXT_TASK: own for name, own in labels.items()}
+    tasks |= {f"target:{name}": table.require(name, "--target-column") for name in columns.targets}
+    text = find_text_column(table, columns.text, [*columns.labels, *columns.targets])
+    if text in tasks.values():
+        raise InputError(f"{table.origin}: the column {text!r} cannot be both --text-column and what is predicted")
+    if tasks:
+        return text, tasks
+    taken = {own.casefold() for own in (text, *columns.named)}
+    left = [own for own in table.names if own.casefold() not in taken]
+    label = _usual(table, LABEL_NAMES, "--label-column", [text]) or (left[0] if len(table.names) == 2 and left else None)
+    if label is None:
+        has_commas = len(table.names) == 1 and all(re.search("[,;]", str(cell)) for cell in table.cells(text))
+        fix = "name one with --label-column, or one of numbers with --target-column"
+        fix = "if commas or semicolons part its columns, name it .csv" if has_commas else fix
+        raise InputError(f"{table.origin} has no column of labels among {listed(table.names)}; {fix}")
+    return text, {TEXT_TASK: label}
+
+
+def parsed_lists(cells: list[Any]) -> list[Any]:
+    """A CSV file holds a list as its JSON or its repr. Unless every filled cell is one, they stay text."""
+    filled = [cell for cell in cells if cell not in (None, "")]
+    if not all(isinstance(cell, str) and cell.startswith("[") and cell.endswith("]") for cell in filled):
+        return cells
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return [cell and _parsed_list(cell) for cell in cells]
+    return cells
+
+
+def _parsed_list(cell: str) -> list[Any]:
+    with suppress(ValueError):
+        return json.loads(cell)
+    if repr(found := ast.literal_eval(cell)) != cell:  # NumPy writes no commas, and Python would join its words
+        raise ValueError(cell)
+    return found
+
+
+def read_texts(table: Table, column: str) -> list[Any]:
+    """Each is a string, a list of words or a list of messages."""
+    cells = table.cells(column)
+    if all(isinstance(own[0], str | Mapping) for own in parsed_lists(cells) if isinstance(own, list) and own):
+        cells = parsed_lists(cells)
+    for row, cell in enumerate(cells):
+        if cell is None or (not cell.strip() if isinstance(cell, str) else isinstance(cell, list | tuple) and not cell):
+            raise _missing(table, column, row, "text", "--text-column")
+        kinds = {isinstance(own, str) for own in cell} if isinstance(cell, list | tuple) else {isinstance(cell, str | Real)}
+        if kinds != {True} and not (isinstance(cell, list | tuple) and all(isinstance(own, Mapping) for own in cell)):
+            raise InputError(
+                f"{table.place(row)}: the column {column!r} must hold a string, a list of words or a list of "
+                "messages; name another with --text-column"
+            )
+    return [list(cell) if isinstance(cell, list | tuple) else str(cell) for cell in cells]
+
+
+def are_words(texts: Sequence[Any]) -> bool:
+    return all(isinstance(own, list) and isinstance(own[0], str) for own in texts)
+
+
+def sentences_of(table: Table, texts: list[Any], role: str, per_word: bool) -> list[Sentence]:
+    """Lists of words are read word by word if `per_word`, and like all else as a whole if not."""
+
+    def sentence(row: int, text: Any) -> Sentence:
+        if isinstance(text, str):
+            return whole_text(text)
+        if isinstance(text[0], str):
+            return from_words(text) if per_word else whole_text(" ".join(text), markup=False)
+        chat = Chat([_message(table.place(row), own) for own in text], role, table.place(row))
+        if not any(chat.messages[number]["content"].strip() for number in chat.pooled):
+            whose = "last message" if role == "last" else "message" if role == "all" else f"{role} message"
+            raise InputError(f"{chat.place}: the chat has no {whose} with any content; remove it, or change --role")
+        return whole_text("\n".join(f"{own['role']}: {own['content']}" for own in chat.messages), chat=chat)
+
+    return [sentence(row, text) for row, text in enumerate(texts)]
+
+
+def _message(place: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Parquet gives every message the keys of all, and lists as arrays."""
+    message = {key: own.tolist() if hasattr(own, "tolist") else own for key, own in given.items() if own is not None}
+    content = message.get("content", "")
+    if isinstance(content, list) and all(isinstance(own, Mapping) and own.get("type") == "text" for own in content):
+        content = "".join(str(own.get("text") or "") for own in content)
+    if not (isinstance(message.get("role"), str) and "content" in given and isinstance(content, str)):
+        raise InputError(f'{place}: each message needs a "role" and a "content" that are text, unlike {given!r:.60}')
+    return message | {"content": content}
+
+
+def _missing(table: Table, column: str, row: int, what: str, flag: str) -> InputError:
+    fix = f"fill it in, remove the row, or name another column with {flag}"
+    return InputError(f"{table.place(row)}: the {what} is missing from the column {column!r}; {fix}")
+
+
+def _by_word(table: Table, column: str, cells: list[Any], sentences: list[Sentence], per_word: bool) -> Iterator[list[Any]]:
+    for row, (cell, sentence) in enumerate(zip(cells, sentences, strict=True)):
+        if not isinstance(cell, list | tuple):
+            yield [cell] * len(sentence.words)
+        elif not per_word:
+            fix = "give a list of words as --text-column, or one label as --label-column"
+            raise InputError(f"{table.place(row)}: the column {column!r} holds a list, but the text is no list; {fix}")
+        elif len(cell) != len(sentence.words):
+            counts = f"{len(cell)} labels for {len(sentence.words)} words"
+            raise InputError(f"{table.place(row)}: the column {column!r} has {counts}; check --label-column")
+        else:
+            yield list(cell)
+
+
+def _is_missing(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, float) and math.isnan(cell)) or not str(cell).strip()
+
+
+def _spelled(table: Table, column: str, row: int, cell: Any, what: str = "group") -> str:
+    """A whole number is the same class in a column of floats."""
+    if _is_missing(cell):
+        raise _missing(table, column, row, what, f"--{what}-column")
+    return unicodedata.normalize("NFC", str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip())
+
+
+def _classes(table: Table, column: str, rows: list[list[Any]]) -> list[list[Any]]:
+    labels = [[_spelled(table, column, row, cell, "label") for cell in own] for row, own in enumerate(rows)]
+    first_rows = {label: row for row, own in reversed(list(enumerate(labels))) for label in own}
+    spellings: dict[str, str] = {}
+    for label in sorted(first_rows, key=first_rows.__getitem__):
+        if (spelling := spellings.setdefault(_loosely(label), label)) != label:
+            place = table.place(first_rows[label])
+            raise InputError(f"{place}: the label {label!r} is written {spelling!r} on an earlier row of {column!r}")
+    return labels
+
+
+def _numbers(table: Table, column: str, rows: list[list[Any]]) -> list[list[Any]]:
+    """A comma is a decimal one only if some number shows that: 1,234 alone could be either."""
+    written = [cell.strip() for own in rows for cell in own if isinstance(cell, str)]
+    has_commas = any(map(_DECIMAL_COMMA.fullmatch, written)) and not any("." in cell for cell in written)
+
+    def number(row: int, cell: Any) -> float:
+        if _is_missing(cell):
+            raise _missing(table, column, row, "target", "--target-column")
+        text = cell.replace("\u2212", "-").replace(",", "." if has_commas else ",") if isinstance(cell, str) else cell
+        with suppress(TypeError, ValueError, OverflowError):
+            if math.isfinite(value := float(text)):
+                return value
+        fix = "write it as in 1234.5, or give classes as --label-column and not as --target-column"
+        raise InputError(f"{table.place(row)}: {cell!r:.40} in the column {column!r} is not a plain number; {fix}")
+
+    return [[number(row, cell) for cell in own] for row, own in enumerate(rows)]
+
+
+def _held(table: Table, column: str) -> list[bool]:
+    """A column such as is_test may say true or false."""
+    sides = {"train": False, "test": True}
+    for side in {"train", "test"} & set(re.split(r"[\W_]+", column.casefold())) if "split" not in column else ():
+        sides |= dict.fromkeys(("true", "1"), side == "test") | dict.fromkeys(("false", "0"), side != "test")
+    values = [_spelled(table, column, row, cell, "split").casefold() for row, cell in enumerate(table.cells(column))]
+    for row in (row for row, value in enumerate(values) if value not in sides):
+        problem = f"the column {column!r} of --split-column must say train or test, not {values[row]!r}"
+        raise InputError(f"{table.place(row)}: {problem}")
+    return [sides[value] for value in values]
+
+
+def _require_plain_rows(found: LabelledSet) -> None:
+    """Two things that a spreadsheet can hold would pass for labelled texts."""
+    table, labels = found.table, [own[0] for own in next(iter(found.labels.values()))]
+    texts, lines = [own.text for own in found.sentences], table.frame.index.tolist()
+    if len(texts) > 1 and str(table.frame.iat[-1, 0]).casefold() in _TOTALS and labels.count(labels[-1]) == 1:
+        raise InputError(f"{table.place(-1)}: this seems to be a spreadsheet's sum; remove the row")
+    # Within a block, a row's line is as far from its number as the others' are.
+    blocks = [{labels[row] for row in run} for _, run in groupby(range(len(lines)), lambda row: lines[row] - row)]
+    are_mixed = sum(len(own) > 1 for own in blocks) >= max(_MIN_SENTENCES, len(blocks) / 10)
+    words = sum(len(text) <= _MAX_WORD_LENGTH and " " not in text for text in texts)
+    if are_mixed and words >= 0.9 * len(texts) and len(texts) <= _MAX_SENTENCE_WORDS * len(blocks):
         raise InputError(
-            f"{path} seems to hold sentences with one tagged word on each line, and each word would be read without "
-            "its sentence; convert it to CoNLL-U, or remove the blank lines if the words are texts of their own"
+            f"{table.origin} seems to hold sentences with one tagged word on each line; save it as CoNLL-2003 columns, "
+            "parted by spaces, or remove the blank lines if the words are texts of their own"
         )
-    if doubt := _column_problem(texts, records[0].cells[text_column] if columns else None):
-        raise InputError(f"{path} {doubt}")
-    return texts
 
 
-def require_classes(path: str | Path, labelled: Sequence[tuple[str, str]]) -> None:
+def require_classes(origin: str, labelled: Sequence[tuple[str, str]], column: str = TEXT_TASK) -> None:
     """Refuses training labels, given with their texts, that are row numbers, ids or measurements."""
     pairs = set(zip((label for label, _ in labelled), first_copies(text for _, text in labelled), strict=True))
     sizes = Counter(label for label, _ in pairs)
@@ -98,154 +291,33 @@ def require_classes(path: str | Path, labelled: Sequence[tuple[str, str]]) -> No
     are_filled = len(pairs) >= _MIN_TEXTS_PER_NUMBER * len(sizes)
     if is_alone or (are_numbers and len(sizes) > _MAX_GRADES and not (are_codes and are_filled)):
         kind = "row numbers or measurements" if are_numbers else "ids or texts"
-        fix = "group measurements into a few named classes" if are_numbers else "put the label first"
+        fix = "probe for measurements with --target-column" if are_numbers else "put the label first"
         raise InputError(
-            f"{path} has {len(sizes):,} different labels for {len(pairs):,} texts ({listed(sizes, 3)}), which look "
-            f"like {kind} and not like classes; head the column of classes label, or {fix}"
+            f"{origin} has {len(sizes):,} different labels for {len(pairs):,} texts in the column {column!r} "
+            f"({listed(sorted(sizes), 3)}), which look like {kind}; name a column of classes with --label-column, or {fix}"
         )
 
 
-def require_like_classes(path: str | Path, test: Sequence[str], train: Sequence[str]) -> None:
-    """Refuses test labels that name training's classes in another way. A few new classes are merely missed."""
-    known, spellings = set(train), set(map(loosely, set(train)))
-    unseen = [label for label in test if label not in known]
-    are_renamed = len(unseen) > _MAX_UNSEEN * len(test) and not known <= set(test)
-    if are_renamed or any(loosely(label) in spellings for label in set(unseen)):
+def require_like_classes(test: LabelledSet, train: LabelledSet, task: str, strictly: bool) -> None:
+    """Refuses labels that name training's classes in another way. Unless `strictly`, a few new ones are just missed."""
+    labels, known = test.classes(task), set(train.classes(task))
+    unseen, spellings = [label for label in labels if label not in known], set(map(_loosely, known))
+    are_renamed = len(unseen) > _MAX_UNSEEN * len(labels) and not known <= set(labels)
+    if (strictly and unseen) or are_renamed or any(_loosely(label) in spellings for label in set(unseen)):
+        row = next(row for row, own in enumerate(test.labels[task]) if unseen[0] in own)
         raise InputError(
-            f"{path} has the labels {listed(sorted(set(test)))}, but training has {listed(sorted(known))}; "
-            "write each class the same way in both files"
+            f"{test.table.place(row)}: the column {test.columns[task]!r} has the labels {listed(sorted(set(labels)))}, "
+            f"but {train.table.origin} has {listed(sorted(known))}; write each class the same way in both, or name "
+            "another column with --label-column"
         )
 
 
-def listed(labels: Iterable[object], most: int = _MAX_LISTED) -> str:
-    names = [str(label)[:40] for label in labels]
-    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
+def in_class_order(classes: Sequence[str]) -> list[str]:
+    """Sorted, as numbers if they all are. Of two, the later is the positive one."""
+    are_numbers = all(re.fullmatch(r"[-+]?\d+(\.\d+)?", own) for own in classes)
+    return sorted(classes, key=lambda own: (float(own) if are_numbers else 0, own))
 
 
-class _Record(NamedTuple):
-    line: int
-    cells: list[str]
-    is_comment: bool = False  # by how its line starts
-
-
-def _one_column(records: list[_Record], is_csv: bool) -> str:
-    expected = f"expected {'label,text' if is_csv else 'label<TAB>text'}, but"
-    if any(len(record.cells) > 1 for record in records):
-        return f"{expected} the first line has one column; if it is a title, remove it or start it with '# '"
-    has_commas = not is_csv and all(re.search("[,;]", record.cells[0]) for record in records)
-    fix = "; if commas or semicolons part its columns, name it .csv" if has_commas else ""
-    return f"{expected} the file has one column{fix}"
-
-
-def _with_texts_like_comments(body: list[_Record], lines: list[_Record], label_column: int) -> list[_Record]:
-    """Where the text comes first, it may start with "# ". Such a row is told from a comment by its label."""
-    labels = {cell.strip() for record in body for cell in record.cells[label_column : label_column + 1]}
-    comments = (record for record in lines if record.is_comment and len(record.cells) > label_column)
-    return sorted([*body, *(record for record in comments if record.cells[label_column].strip() in labels)])
-
-
-def _are_tagged_words(texts: list[LabelledText], body: list[_Record], lines: list[_Record]) -> bool:
-    """Whether single words come in blocks between blank lines, with several labels in a block."""
-    words = [len(own.text) <= _MAX_WORD_LENGTH and " " not in own.text for own in texts]
-    if sum(words) < 0.9 * len(texts):
-        return False
-    # Within a block, the count of blank lines so far stays the same.
-    blanks_before = {record.line: record.line - place for place, record in enumerate(lines)}
-    blocks: dict[int, set[str]] = {}
-    for record, own in zip(body, texts, strict=True):
-        blocks.setdefault(blanks_before[record.line], set()).add(own.label)
-    mixed = sum(len(labels) > 1 for labels in blocks.values())
-    return mixed >= max(_MIN_SENTENCES, len(blocks) / 10) and len(texts) <= _MAX_SENTENCE_WORDS * len(blocks)
-
-
-def _column_problem(texts: list[LabelledText], text_heading: str | None) -> str | None:
-    """Why the columns may not be what they were taken for."""
-    counts, (first, *others) = Counter(own.label for own in texts), texts
-    if text_heading is None and len(counts) > 2 * len({own.text for own in texts}):
-        return "seems to have the text first; put the label first, or head the columns text and label"
-    if others and others[-1].text.casefold() in _TOTALS and counts[others[-1].label] == 1:
-        return f"seems to end with a spreadsheet's sum, {others[-1].text!r} and {others[-1].label!r}; remove that row"
-    if _heading(text_heading or "") not in _TEXT_HEADINGS and all(own.text.isdecimal() for own in texts):
-        return "has only numbers where the texts should be; head the columns label and text"
-    is_alone = counts.pop(first.label) == 1 and min(counts.values(), default=0) > 1
-    if text_heading is None and is_alone and " " not in first.text and any(" " in own.text for own in others):
-        return f"seems to start with a header, {first.label!r} and {first.text!r}; head the columns label and text"
-    return None
-
-
-def _heading(cell: str) -> str:
-    return cell.strip(' "').lower()
-
-
-def _headings(record: _Record) -> list[str]:
-    return list(map(_heading, record.cells))
-
-
-def _tab_records(content: str) -> Iterator[_Record]:
-    lines = enumerate(content.split("\n"), start=1)
-    return (_Record(number, line.split("\t"), _is_comment(line, "\t")) for number, line in lines)
-
-
-def _is_comment(line: str, delimiter: str) -> bool:
-    """A hashtag with a cell after it is none."""
-    start = line.strip(" \n").rstrip(delimiter + " ")
-    return start.startswith("# ") or (start.startswith("#") and delimiter not in start)
-
-
-def _csv_records(path: str | Path, content: str) -> Iterator[_Record]:
-    content = _SEPARATOR_LINE.sub("", content)
-    first = next((line for line in content.split("\n") if line.strip() and not line.lstrip().startswith("#")), "")
-    # The first column is a label or a heading, so the first delimiter to appear is the file's.
-    delimiter = next((character for character in first if character in _CSV_DELIMITERS), ",")
-    lines = enumerate(io.StringIO(content), start=1)
-    for number, line in lines:
-        if _is_comment(line, delimiter):  # a quote in a comment opens no cell that runs on
-            yield _Record(number, line.strip().split(delimiter), is_comment=True)
-            continue
-        rest = (later for _, later in lines)  # for a cell that runs over several lines
-        unpadded = line if line.count('"') % 2 else line.rstrip()
-        reader = csv.reader(chain([unpadded], rest), delimiter=delimiter, skipinitialspace=True, strict=True)
-        try:
-            yield _Record(number, next(reader))
-        except csv.Error as error:
-            fix = "a quote inside a text is written twice"
-            raise InputError(f"{path}:{number}: not valid CSV ({error}); {fix}") from None
-
-
-def _filled(records: Iterator[_Record]) -> Iterator[_Record]:
-    """Without blank lines, and the empty cells that spreadsheets leave at the end of a row."""
-    for record in records:
-        while record.cells and not record.cells[-1].strip():
-            record.cells.pop()
-        if record.cells:
-            yield record
-
-
-def _without_empty_columns(records: list[_Record]) -> list[_Record]:
-    rows = (record.cells for record in records if not record.is_comment)
-    used = sorted({column for cells in rows for column, cell in enumerate(cells) if cell.strip()})
-    return [own._replace(cells=[own.cells[column] for column in used if column < len(own.cells)]) for own in records]
-
-
-def _named_columns(records: list[_Record]) -> tuple[int, int] | None:
-    """Where the label and the text are, if the first record is a header."""
-    names = _headings(records[0]) if records else []
-    label, text = (
-        next((names.index(name) for name in headings if name in names), None)
-        for headings in (_LABEL_HEADINGS, _TEXT_HEADINGS)
-    )
-    if label is not None and text is not None:
-        return label, text
-    known = label if text is None else text
-    if known is None or len(names) != 2:
-        return None
-    # One familiar word is a heading only if it is not also a value, as in a class named "review".
-    rows = (record.cells for record in records[1:] if record.cells != records[0].cells)
-    if any(cells[known : known + 1] == [records[0].cells[known]] for cells in rows):
-        return None
-    return (known, 1 - known) if text is None else (1 - known, known)
-
-
-def loosely(label: str) -> str:
+def _loosely(label: str) -> str:
     """The same for labels that are surely meant as one class, such as Good and good, or 1 and 1.0."""
     return re.sub(r"(?<=\w)\.0*$", "", unicodedata.normalize("NFKC", label).casefold())

@@ -32,6 +32,8 @@ _LAYOUTS = {
 _LABEL_COLUMNS = re.compile(r'^"?([\w-]+)"?[,;|](?![\s\d])'), re.compile(r'(?<!\d)[,;|]"?([\w-]+)"?$')
 _MIN_ROWS, _MAX_COLUMNS = 8, 20
 
+DOCUMENT_START = "-DOCSTART-"
+
 _BATCH_CHARACTERS = 20_000
 _UNUSED_COMPONENTS = ("ner", "lemmatizer")
 
@@ -120,7 +122,7 @@ def _spacy_sentence(span: Any, parsed: bool) -> Sentence:
 def _annotation(rows: list[str], blocks: int) -> str | None:
     """What the lines are, if they are labelled data that would pass for prose."""
     cells = [row.split() for row in rows[:1000]]
-    if any(own[0] == "-DOCSTART-" for own in cells) or _have_a_tag_column(cells, blocks):
+    if any(own[0] == DOCUMENT_START for own in cells) or has_a_tag_column(cells, blocks):
         return "a word and its tags in columns on each line, as CoNLL-2003 does"
     for layout, pattern in _LAYOUTS.items():
         if _mostly([bool(pattern.match(row.strip())) for row in rows[:1000]]):
@@ -144,7 +146,8 @@ def _have_a_label_column(rows: list[str]) -> bool:
     return False
 
 
-def _have_a_tag_column(cells: list[list[str]], blocks: int) -> bool:
+def has_a_tag_column(cells: list[list[str]], blocks: int) -> bool:
+    """`cells` are those of each filled line, and `blocks` counts the stretches between blank lines."""
     if len(cells) < _MIN_ROWS:
         return False
     ((width, count),) = Counter(map(len, cells)).most_common(1)

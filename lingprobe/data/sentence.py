@@ -7,10 +7,11 @@ import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import NamedTuple, Protocol
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, Protocol
 
 ROOT = -1
+ROLES = ("last", "assistant", "user", "all")
 _PIECE = re.compile(r"\w+|\S")  # so that a tokenized text, with spaces around its punctuation, equals the original
 
 
@@ -25,7 +26,21 @@ class Word:
     deprel: str | None = None
     xpos: str | None = None
     feats: str | None = None  # as in CoNLL-U: Case=Nom|Number=Sing
-    label: str | None = None  # a labelled text is one long word
+
+
+class Chat(NamedTuple):
+    """Messages, which only a model's template can turn into a text."""
+
+    messages: list[dict[str, Any]]
+    role: str  # one of ROLES
+    place: str  # for errors
+
+    @property
+    def pooled(self) -> list[int]:
+        """The messages whose content makes the row."""
+        if self.role == "last":
+            return [len(self.messages) - 1]
+        return [number for number, own in enumerate(self.messages) if self.role in (own["role"], "all")]
 
 
 @dataclass(slots=True)
@@ -34,11 +49,19 @@ class Sentence:
     words: list[Word]
     document: int = 0
     markup: bool = False  # whether a special token that the text spells is that token
+    chat: Chat | None = None  # `text` is then its transcript
 
 
-def whole_text(text: str, label: str | None = None) -> Sentence:
-    """A text that is probed as a whole, and read as its tokenizer reads it."""
-    return Sentence(text, [Word(text, 0, len(text), label=label)], markup=True)
+def whole_text(text: str, markup: bool = True, chat: Chat | None = None) -> Sentence:
+    """A text that is probed as a whole, as one long word. With `markup`, it is read as its tokenizer reads it."""
+    return Sentence(text, [Word(text, 0, len(text))], markup=markup, chat=chat)
+
+
+def from_words(forms: Sequence[str]) -> Sentence:
+    """With a space between each and the next."""
+    starts = accumulate((len(form) + 1 for form in forms), initial=0)
+    words = [Word(form, start, start + len(form)) for form, start in zip(forms, starts, strict=False)]
+    return Sentence(" ".join(forms), words)
 
 
 def first_copies(texts: Iterable[str]) -> list[int]:

@@ -1,0 +1,74 @@
+"""The input of `apply` and `extract`: a table as `probe` takes it, though it needs no labels, or just the texts."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lingprobe.data import is_raw_text
+from lingprobe.data.labelled import are_words, find_text_column, read_texts, sentences_of
+from lingprobe.data.raw_text import has_tab_columns
+from lingprobe.data.sentence import Sentence
+from lingprobe.data.tables import Columns, Data, Table, is_chat, is_path, is_table, named_sets, read_table
+from lingprobe.data.text_files import read_lines
+from lingprobe.utils.errors import InputError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_WORD = re.compile(r"\w+(?:[-'.\u2019]\w+)*|\S")
+_PLAIN_NUMBER = r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?"
+
+
+class Texts(NamedTuple):
+    table: Table
+    column: str
+    sentences: list[Sentence]
+    per_word: bool
+
+    def rows(self) -> DataFrame:
+        """The table. Where a file's other columns hold nothing but plain numbers, they become numbers."""
+        from pandas import to_numeric
+
+        frame = self.table.frame.reset_index(drop=True).infer_objects()
+        for place, name in enumerate(self.table.names if self.table.has_lines else ()):
+            cells = frame.iloc[:, place]
+            if name != self.column and all(isinstance(own, str) and re.fullmatch(_PLAIN_NUMBER, own) for own in cells):
+                frame.isetitem(place, to_numeric(cells))
+        return frame
+
+
+def as_table(texts: Any) -> Data:
+    """One text or chat, or a list of texts, of chats or of lists of words, as a column. A table stays as it is."""
+    if isinstance(texts, str) or is_chat(texts):
+        return {"text": [texts]}
+    if isinstance(texts, Mapping | os.PathLike) or hasattr(texts, "columns") or hasattr(texts, "to_pandas"):
+        return texts
+    try:
+        listed = list(texts)
+    except TypeError:
+        raise InputError(f"expected texts, chats or a table, not {type(texts).__name__}") from None
+    return listed if listed and isinstance(listed[0], Mapping) else {"text": listed}
+
+
+def read_unlabelled(data: Data, columns: Columns, per_word: bool | None = None) -> dict[str, Texts]:
+    """Of each set. With `per_word` None, lists of words are read word by word, and all else as a whole."""
+    found, likely = {}, columns.likely
+    for name, own in named_sets(data, "data").items():
+        # A label must not be read as the start of its text, whatever the file's name.
+        if is_path(own) and is_raw_text(own) and not is_table(own) and not has_tab_columns(lines := read_lines(own)):
+            table = read_table({"text": lines}, Path(own).name, columns)
+        else:
+            table = read_table(own, name, columns)
+        column = find_text_column(table, columns.text or (likely and table.find([likely], "--text-column")))
+        texts = read_texts(table, column)
+        if per_word:
+            texts = [_WORD.findall(text) if isinstance(text, str) else text for text in texts]
+            if not are_words(texts):
+                raise InputError(f"{table.origin} holds chats, but these probes take words")
+        by_word = are_words(texts) if per_word is None else per_word
+        found[name] = Texts(table, column, sentences_of(table, texts, columns.role, by_word), by_word)
+    return found
