@@ -11,7 +11,7 @@ setup(
     package_dir={"lingprobe": "lingprobe", "lingprobe_kernels": "kernels/lingprobe_kernels"},
     package_data={
         "lingprobe": ["py.typed"],
-        "lingprobe.data": ["sample.conllu"],
+        "lingprobe.data": ["sample.conllu", "sets/*.csv"],
         "lingprobe.probing": ["valence/*.txt"],
         "lingprobe.report": ["templates/*"],
         "lingprobe.steering": ["topics/*.txt", "trained_heads/*.safetensors"],

@@ -26,7 +26,7 @@ def treebank(part: str) -> Path:
 
 @cache
 def dataset() -> TokenizedDataset:
-    files = Files(treebank("dev"), treebank("test"), [], defaults.SPACY_MODEL)
+    files = Files(treebank("dev"), treebank("test"), defaults.SPACY_MODEL)
     return files.dataset(open_model(defaults.MODEL, "cpu"), defaults.POOL, 0)
 
 

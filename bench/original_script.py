@@ -70,7 +70,7 @@ def run_original(script: Path, checkpoint: Path, sequences: int, *options: str) 
 
 def own_rows(checkpoint: Path, sequences: int) -> DataFrame:
     model = open_model(EXAMPLE, checkpoint=checkpoint)
-    dataset = Sequences(sequences, [], defaults.SPACY_MODEL).dataset(model, "every", 0)
+    dataset = Sequences(sequences, defaults.SPACY_MODEL).dataset(model, "every", 0)
     return DataFrame(
         {"token": int(source.type), "pos": source.word.upos, "depth": min(source.word.depth or 0, 15), "trains": trains}
         for trains, part in ((True, dataset.train), (False, dataset.test))

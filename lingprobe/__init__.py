@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from lingprobe.utils.errors import InputError
 
 if TYPE_CHECKING:
-    from lingprobe.api import probe
+    from lingprobe.activations.extraction import Activations
+    from lingprobe.api import extract, probe
     from lingprobe.drop_in import fit_probe, perturb_past
     from lingprobe.linear.estimators import RidgeProbe, SoftmaxProbe
     from lingprobe.models.direction import Direction
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 # Each class sets its `__module__` to "lingprobe", so that its pickles do not name the file that it lives in.
 __all__ = [
+    "Activations",
     "AttributeHead",
     "Direction",
     "Evaluator",
@@ -33,6 +35,7 @@ __all__ = [
     "SoftmaxProbe",
     "Steerer",
     "best_heads",
+    "extract",
     "fit_probe",
     "perturb_past",
     "probe",
@@ -41,6 +44,7 @@ __all__ = [
 
 # Imported on first use, so that `lingprobe --help` does not wait for torch.
 _HOMES = {
+    "Activations": "activations.extraction",
     "AttributeHead": "steering.classifier",
     "Direction": "models.direction",
     "Evaluator": "steering.evaluation",
@@ -52,6 +56,7 @@ _HOMES = {
     "SoftmaxProbe": "linear.estimators",
     "Steerer": "steering.steerer",
     "best_heads": "probing.probes",
+    "extract": "api",
     "fit_probe": "drop_in",
     "perturb_past": "drop_in",
     "probe": "api",

@@ -8,6 +8,7 @@ SENTIMENT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-engli
 TOP_HEADS = 16
 TASKS = ("pos", "pos-ambiguous", "depth", "identity")
 POOL = "last"
+TEXT_TASK = "label"  # stands for every column that a table is probed for
 TEXT_POOL = "mean"
 ROLE = "last"
 SETS = ("capitals", "negated-capitals", "elements")

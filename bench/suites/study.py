@@ -100,7 +100,7 @@ def head(case: str, device: torch.device) -> Iterator[Row]:
 def structure(case: str, device: torch.device) -> Iterator[Row]:
     """bert-base-cased, layer 7, mean pooling, EWT train to test. The score is UUAS."""
     model = open_model("google-bert/bert-base-cased", device)
-    dataset = Files(ewt.treebank("train"), ewt.treebank("test"), [], defaults.SPACY_MODEL).dataset(model, "mean", 0)
+    dataset = Files(ewt.treebank("train"), ewt.treebank("test"), defaults.SPACY_MODEL).dataset(model, "mean", 0)
     values = capture(model.network, model.spec, dataset.text, [7], with_heads=False).layers
     train, test = values.tensor_split([dataset.training_rows])
     task = build_tree_task(dataset.train, dataset.test, 0)

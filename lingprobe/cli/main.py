@@ -16,6 +16,7 @@ from lingprobe.utils.terminal import discard_rest, is_follower, is_one_of_severa
 _COMMANDS = {
     "probe": (probe.configure_probe, "fit linear probes on every layer and attention head"),
     "apply": (probe.configure_apply, "label new text with saved probes"),
+    "direction": (probe.configure_direction, "save a probe's direction, to steer with or for llama.cpp"),
     "steer": (steer.configure_steer, "generate text steered toward a topic or a class (PPLM)"),
     "train-head": (steer.configure_train_head, "train an attribute head, for steering, on labelled texts"),
     "evaluate": (

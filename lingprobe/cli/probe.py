@@ -1,4 +1,4 @@
-"""The commands for probing: `lingprobe probe` and `lingprobe apply`."""
+"""The commands for probing: `lingprobe probe`, `lingprobe apply` and `lingprobe direction`."""
 
 import argparse
 import itertools
@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lingprobe import defaults
-from lingprobe.cli import add_device_options, add_machine_options, penalty
-from lingprobe.probing.registry import TASKS, TEXT_TASK
+from lingprobe.cli import NamedSets, add_column_options, add_device_options, add_machine_options, penalty
+from lingprobe.probing.registry import TASKS
 from lingprobe.utils.files import new_folder, require_writable, require_writable_file
 from lingprobe.utils.terminal import is_follower, printable
 
@@ -16,11 +16,15 @@ if TYPE_CHECKING:
     from lingprobe.report.report import Report
 
 _DEFAULT_FOLDER = "lingprobe-results"
+_ROLES = "whose messages in a chat are pooled: last, assistant, user, or all with the markers"
+_PROBES = "a folder that `lingprobe probe` wrote, or its probes.safetensors"
 
 
 def configure_probe(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run_probe)
     _add_inputs(parser.add_argument_group("model and text"))
+    add_column_options(columns := parser.add_argument_group("columns of a table"), several=True)
+    columns.add_argument("--role", default=defaults.ROLE, metavar="R", help=f"{_ROLES} (default: %(default)s)")
     _add_probes(parser.add_argument_group("probes"))
     _add_checks(parser.add_argument_group("controls and causal checks"))
     _add_resources(parser.add_argument_group("large jobs"))
@@ -44,13 +48,15 @@ def add_source_options(group: Any) -> None:
 def _add_inputs(group: Any) -> None:
     add = group.add_argument
     add("--model", default=defaults.MODEL, metavar="M", help="hub name, folder or FILE.py (default: %(default)s)")
+    sets = {"nargs": "+", "action": NamedSets, "metavar": "FILE"}
     add(
         "--data",
-        metavar="FILE",
-        help="CoNLL-U, plain text (.txt) or label<TAB>text (.tsv, .csv) "
-        "(default: a built-in, model-labelled sample, or a slot-stack model's own shards)",
+        help="CoNLL-U, plain text (.txt), CoNLL-2003, or tables (.csv, .tsv, .jsonl, .parquet), such as the built-in "
+        f"{', '.join(defaults.SETS)} (default: a built-in, model-labelled sample, or a slot-stack model's own shards)",
+        **sets,
     )
-    add("--test", metavar="FILE", help="test text (default: a quarter of --data)")
+    add("--test", help="test text (default: a quarter of --data)", **sets)
+    add("--transfer", help="other tables to score the probes on; NAME=FILE names one", **sets)
     add(
         "--seqs",
         type=int,
@@ -64,7 +70,7 @@ def _add_inputs(group: Any) -> None:
 def _add_probes(group: Any) -> None:
     add = group.add_argument
     usual, others = ",".join(defaults.TASKS), ", ".join(name for name in TASKS if name not in defaults.TASKS)
-    add("--tasks", metavar="A,B", help=f"default: {usual}, or {TEXT_TASK} for labelled texts; also {others}")
+    add("--tasks", metavar="A,B", help=f"default: {usual}, or {defaults.TEXT_TASK} for tables; also {others}")
     add("--struct", action="store_true", help="add the structure task: distance and depth probes")
     add(
         "--layers",
@@ -83,7 +89,7 @@ def _add_probes(group: Any) -> None:
         metavar="N",
         help="most iterations of a fit (default: %(default)s)",
     )
-    add("--pool", metavar="P", help="a word's tokens: last (default), first, mean, or every (default for FILE.py)")
+    add("--pool", metavar="P", help="last (default for words), first, mean (for texts), or every token (for FILE.py)")
     add(
         "--ambig-min",
         type=float,
@@ -160,10 +166,12 @@ def _save_in_a_new_folder(report: "Report") -> Path:
 def configure_apply(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run_apply)
     add = parser.add_argument
-    add("probes", metavar="PROBES", help="a folder that `lingprobe probe` wrote, or its probes.safetensors")
+    add("probes", metavar="PROBES", help=_PROBES)
     source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("--text", action="append", help="the text itself; may be repeated")
-    source("--data", metavar="FILE", help="plain text (.txt) or CoNLL-U; for label probes, a text on each line")
+    source("--data", metavar="FILE", help="a table, CoNLL-U or plain text (.txt); for label probes, a text a line")
+    add("--text-column", metavar="NAME", help="of a table (default: the one that was probed, or a usual name)")
+    add("--role", metavar="R", help=f"{_ROLES} (default: as they were probed)")
     add("--layer", type=int, metavar="K", help="default: each task's best on held-out training rows")
     add("--head", type=int, metavar="H", help="a head of that layer (default: the whole layer)")
     add("--model", metavar="M", help="default: the hub name or folder that the probes were fitted on")
@@ -184,3 +192,23 @@ def run_apply(probes: str, out: Path | None, **options: Any) -> None:
     else:
         save_predictions(table, out)
         print(f"Wrote {len(table):,} rows to {printable(str(out))}")
+
+
+def configure_direction(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run_direction)
+    add = parser.add_argument
+    add("probes", metavar="PROBES", help=_PROBES)
+    add("--out", type=Path, required=True, metavar="FILE", help=".safetensors, or .gguf for llama.cpp")
+    add("--layer", type=int, metavar="K", help="default: the best on held-out training rows")
+    add("--heads", type=int, metavar="K", help="a direction over that many best heads, in place of a layer")
+    add("--task", metavar="TASK", help="default: the only one with two classes or a target")
+    add("--method", default="mean-difference", metavar="M", help="mean-difference (default), logistic or ridge")
+
+
+def run_direction(probes: str, out: Path, **options: Any) -> None:
+    require_writable_file(out, [probes])
+    from lingprobe.probing.probes import Probes
+
+    direction = Probes.load(probes).direction(**options)
+    direction.save(out)
+    print(printable(f"Wrote the {repr(direction).strip('<>').replace('Direction', 'direction', 1)} to {out}"))

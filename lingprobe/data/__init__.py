@@ -1,4 +1,4 @@
-"""Files and tables to sentences and words, and words to tokens. `open_sentences` picks the reader that a corpus needs."""
+"""Files and tables to sentences and words, and words to tokens. `open_sentences` picks the reader of a corpus."""
 
 from collections.abc import Callable
 from functools import partial

@@ -8,6 +8,7 @@ from typing import Any
 from lingprobe.data.raw_text import DOCUMENT_START, has_a_tag_column
 from lingprobe.utils.errors import InputError
 
+DOCUMENT = "-DOCSTART- count"  # a column that is no user's
 _TAG_NAMES = {3: ["pos", "chunk", "label"]}
 _HEADINGS = {"word", "words", "token", "tokens", "text", "form"}
 _SAMPLE_LINES, _MIN_SENTENCES, _MAX_SENTENCE_WORDS = 3000, 3, 100
@@ -29,7 +30,7 @@ def is_conll2003(content: str) -> bool:
 
 
 def read_conll2003(path: str | Path, content: str) -> dict[int, dict[str, Any]]:
-    """By its first line, each sentence's `tokens`, its last column as `label`, any others, and its `document`."""
+    """By its first line, each sentence's `tokens`, its last column as `label`, any others, and its document."""
     lines = [(number, line.split()) for number, line in enumerate(content.split("\n"), start=1)]
     words = [cells for _, cells in lines if cells and cells[0] not in ("#", DOCUMENT_START)]
     if not words or (width := Counter(map(len, words)).most_common(1)[0][0]) < 2:
@@ -51,7 +52,7 @@ def read_conll2003(path: str | Path, content: str) -> dict[int, dict[str, Any]]:
         if len(cells) != width:
             raise InputError(f"{path}:{number}: expected {width} columns, a word and its tags, but found {len(cells)}")
         start = start or number
-        sentence = sentences.setdefault(start, {name: [] for name in names} | {"document": document})
+        sentence = sentences.setdefault(start, {name: [] for name in names} | {DOCUMENT: document})
         for name, cell in zip(names, cells, strict=True):
             sentence[name].append(cell)
     return sentences

@@ -88,7 +88,7 @@ def _without_comments(content: str, delimiter: str, text_first_width: int) -> st
         cells = re.sub(_QUOTED, "x", line).strip().rstrip(delimiter + " ").split(delimiter)
         is_hashtag = len(cells) > 1 and not cells[0].startswith("# ")
         # Prose has a space after its commas.
-        is_row = 1 < text_first_width and 1 < len(cells) <= text_first_width and not cells[1].startswith(" ")
+        is_row = text_first_width > 1 and 1 < len(cells) <= text_first_width and not cells[1].startswith(" ")
         return line if is_hashtag or is_row else ""
 
     return re.sub(rf"(?m)(?P<comment>^[ \t]*#.*)|{_quoted_cell(delimiter)}", kept, content)

@@ -15,12 +15,12 @@ from itertools import groupby
 from numbers import Real
 from typing import Any, NamedTuple
 
+from lingprobe.data.conll2003 import DOCUMENT
 from lingprobe.data.delimited import GIVEN_SPLIT
 from lingprobe.data.sentence import Chat, Sentence, first_copies, from_words, whole_text
 from lingprobe.data.tables import LABEL_NAMES, TEXT_NAMES, Columns, Data, Table, listed, read_table
+from lingprobe.defaults import TEXT_TASK
 from lingprobe.utils.errors import InputError
-
-TEXT_TASK = "label"
 
 _TOTALS = ("total", "total:", "grand total", "sum")
 _MAX_WORD_LENGTH, _MAX_SENTENCE_WORDS, _MIN_SENTENCES = 20, 100, 3
@@ -58,7 +58,9 @@ class LabelledText(NamedTuple):
 def read_labelled(data: Data) -> list[LabelledText]:
     """The plain case: whole texts with one class each, in columns of the usual names."""
     found = read_set(data, "data", Columns())
-    return [LabelledText(*pair) for pair in zip(found.classes(TEXT_TASK), (s.text for s in found.sentences), strict=True)]
+    return [
+        LabelledText(*pair) for pair in zip(found.classes(TEXT_TASK), (s.text for s in found.sentences), strict=True)
+    ]
 
 
 def read_set(data: Data, name: str, columns: Columns) -> LabelledSet:
@@ -71,6 +73,9 @@ def read_set(data: Data, name: str, columns: Columns) -> LabelledSet:
         cells = {task: parsed_lists(own) for task, own in cells.items()}
     per_word = are_words(texts) and any(isinstance(cell, list | tuple) for own in cells.values() for cell in own)
     sentences = sentences_of(table, texts, columns.role, per_word)
+    if per_word and DOCUMENT in table.names:
+        for sentence, document in zip(sentences, table.cells(DOCUMENT), strict=True):
+            sentence.document = document
     labels = {}
     for task, column in tasks.items():
         rows = list(_by_word(table, column, cells[task], sentences, per_word))
@@ -115,7 +120,9 @@ def _choose_columns(table: Table, columns: Columns) -> tuple[str, dict[str, str]
         return text, tasks
     taken = {own.casefold() for own in (text, *columns.named)}
     left = [own for own in table.names if own.casefold() not in taken]
-    label = _usual(table, LABEL_NAMES, "--label-column", [text]) or (left[0] if len(table.names) == 2 and left else None)
+    label = _usual(table, LABEL_NAMES, "--label-column", [text]) or (
+        left[0] if len(table.names) == 2 and left else None
+    )
     if label is None:
         has_commas = len(table.names) == 1 and all(re.search("[,;]", str(cell)) for cell in table.cells(text))
         fix = "name one with --label-column, or one of numbers with --target-column"
@@ -126,7 +133,7 @@ def _choose_columns(table: Table, columns: Columns) -> tuple[str, dict[str, str]
 
 def parsed_lists(cells: list[Any]) -> list[Any]:
     """A CSV file holds a list as its JSON or its repr. Unless every filled cell is one, they stay text."""
-    filled = [cell for cell in cells if cell not in (None, "")]
+    filled = [cell for cell in cells if not (cell is None or (isinstance(cell, str) and not cell))]
     if not all(isinstance(cell, str) and cell.startswith("[") and cell.endswith("]") for cell in filled):
         return cells
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -150,7 +157,9 @@ def read_texts(table: Table, column: str) -> list[Any]:
     for row, cell in enumerate(cells):
         if cell is None or (not cell.strip() if isinstance(cell, str) else isinstance(cell, list | tuple) and not cell):
             raise _missing(table, column, row, "text", "--text-column")
-        kinds = {isinstance(own, str) for own in cell} if isinstance(cell, list | tuple) else {isinstance(cell, str | Real)}
+        kinds = (
+            {isinstance(own, str) for own in cell} if isinstance(cell, list | tuple) else {isinstance(cell, str | Real)}
+        )
         if kinds != {True} and not (isinstance(cell, list | tuple) and all(isinstance(own, Mapping) for own in cell)):
             raise InputError(
                 f"{table.place(row)}: the column {column!r} must hold a string, a list of words or a list of "
@@ -196,7 +205,9 @@ def _missing(table: Table, column: str, row: int, what: str, flag: str) -> Input
     return InputError(f"{table.place(row)}: the {what} is missing from the column {column!r}; {fix}")
 
 
-def _by_word(table: Table, column: str, cells: list[Any], sentences: list[Sentence], per_word: bool) -> Iterator[list[Any]]:
+def _by_word(
+    table: Table, column: str, cells: list[Any], sentences: list[Sentence], per_word: bool
+) -> Iterator[list[Any]]:
     for row, (cell, sentence) in enumerate(zip(cells, sentences, strict=True)):
         if not isinstance(cell, list | tuple):
             yield [cell] * len(sentence.words)
@@ -218,7 +229,9 @@ def _spelled(table: Table, column: str, row: int, cell: Any, what: str = "group"
     """A whole number is the same class in a column of floats."""
     if _is_missing(cell):
         raise _missing(table, column, row, what, f"--{what}-column")
-    return unicodedata.normalize("NFC", str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip())
+    return unicodedata.normalize(
+        "NFC", str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+    )
 
 
 def _classes(table: Table, column: str, rows: list[list[Any]]) -> list[list[Any]]:
@@ -253,8 +266,8 @@ def _numbers(table: Table, column: str, rows: list[list[Any]]) -> list[list[Any]
 def _held(table: Table, column: str) -> list[bool]:
     """A column such as is_test may say true or false."""
     sides = {"train": False, "test": True}
-    for side in {"train", "test"} & set(re.split(r"[\W_]+", column.casefold())) if "split" not in column else ():
-        sides |= dict.fromkeys(("true", "1"), side == "test") | dict.fromkeys(("false", "0"), side != "test")
+    if len(named := sides.keys() & re.split(r"[\W_]+", column.casefold())) == 1:
+        sides |= dict.fromkeys(("true", "1"), "test" in named) | dict.fromkeys(("false", "0"), "train" in named)
     values = [_spelled(table, column, row, cell, "split").casefold() for row, cell in enumerate(table.cells(column))]
     for row in (row for row, value in enumerate(values) if value not in sides):
         problem = f"the column {column!r} of --split-column must say train or test, not {values[row]!r}"
@@ -294,7 +307,8 @@ def require_classes(origin: str, labelled: Sequence[tuple[str, str]], column: st
         fix = "probe for measurements with --target-column" if are_numbers else "put the label first"
         raise InputError(
             f"{origin} has {len(sizes):,} different labels for {len(pairs):,} texts in the column {column!r} "
-            f"({listed(sorted(sizes), 3)}), which look like {kind}; name a column of classes with --label-column, or {fix}"
+            f"({listed(sorted(sizes), 3)}), which look like {kind}; name a column of classes with --label-column, "
+            f"or {fix}"
         )
 
 

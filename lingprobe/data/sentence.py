@@ -5,6 +5,7 @@ import re
 import string
 import unicodedata
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -69,6 +70,33 @@ def first_copies(texts: Iterable[str]) -> list[int]:
     firsts: dict[str, int] = {}
     plain = (" ".join(_PIECE.findall(unicodedata.normalize("NFKC", text).casefold())) for text in texts)
     return [firsts.setdefault(text, index) for index, text in enumerate(plain)]
+
+
+def group_numbers(sentences: Sequence[Sentence], groups: Sequence[str | None] | None) -> list[int]:
+    """Equal texts share one. They join their groups too, unless a stock phrase would then join most of the rows."""
+    texts, firsts = first_copies(own.text for own in sentences), dict[str, int]()
+    if groups is None:
+        return texts
+    given = [texts[row] if group is None else firsts.setdefault(group, row) for row, group in enumerate(groups)]
+    joined = linked(given, texts)
+    return joined if 2 * max(Counter(joined).values()) <= len(texts) else given
+
+
+def linked(groups: Sequence[int], texts: Sequence[int]) -> list[int]:
+    """For each sentence, the lowest group that its own is joined to by a chain of equal texts."""
+    parents = {group: group for group in groups}
+
+    def lowest(group: int) -> int:
+        while parents[group] != group:
+            parents[group] = parents[parents[group]]
+            group = parents[group]
+        return group
+
+    first_groups: dict[int, int] = {}
+    for group, text in zip(groups, texts, strict=True):
+        low, high = sorted((lowest(group), lowest(first_groups.setdefault(text, group))))
+        parents[high] = low
+    return list(map(lowest, groups))
 
 
 class Row(NamedTuple):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lingprobe.data import is_raw_text
-from lingprobe.data.labelled import are_words, find_text_column, read_texts, sentences_of
+from lingprobe.data.labelled import are_words, find_text_column, parsed_lists, read_texts, sentences_of
 from lingprobe.data.raw_text import has_tab_columns
 from lingprobe.data.sentence import Sentence
 from lingprobe.data.tables import Columns, Data, Table, is_chat, is_path, is_table, named_sets, read_table
@@ -39,6 +39,26 @@ class Texts(NamedTuple):
             if name != self.column and all(isinstance(own, str) and re.fullmatch(_PLAIN_NUMBER, own) for own in cells):
                 frame.isetitem(place, to_numeric(cells))
         return frame
+
+
+def described_rows(
+    sets: Mapping[str, Texts], places: list[tuple[int, int]], per_word: bool, per_token: bool
+) -> DataFrame:
+    """The input's row for each (sentence, word). Of a list with an entry for each word, just that word's."""
+    from pandas import concat
+
+    frame = concat([own.rows().assign(**{"set": name} if len(sets) > 1 else {}) for name, own in sets.items()])
+    tables, read = [(own.table, row) for own in sets.values() for row in range(len(own.sentences))], dict(places)
+    for table, row in (own for number, own in enumerate(tables) if number not in read):
+        raise InputError(f"{table.place(row)}: the tokenizer turns the text into no tokens; remove the row")
+    rows = frame.iloc[[sentence for sentence, _ in places]].reset_index(drop=True)
+    lengths = [len(sentence.words) for own in sets.values() for sentence in own.sentences]
+    for column in range(frame.shape[1] if per_word else 0):
+        cells = parsed_lists(frame.iloc[:, column].tolist()) if frame.dtypes.iloc[column].kind == "O" else []
+        sizes = [len(cell) if hasattr(cell, "__len__") and not isinstance(cell, str) else None for cell in cells]
+        if sizes == lengths:
+            rows.isetitem(column, [cells[sentence][word] for sentence, word in places])
+    return rows.assign(row=[sentence for sentence, _ in places]) if per_word or per_token else rows
 
 
 def as_table(texts: Any) -> Data:

@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import groupby, islice, takewhile
 from typing import Any, NamedTuple
 
 from lingprobe.data.sentence import (
     POOLERS,
+    Chat,
     Extent,
     Row,
     Sentence,
@@ -21,6 +22,7 @@ from lingprobe.data.sentence import (
     sharing_words,
     word_tokens,
 )
+from lingprobe.models.chats import content_span, render, require_template
 from lingprobe.models.spec import ModelSpec
 from lingprobe.utils.errors import InputError
 
@@ -30,19 +32,26 @@ _TEXTS_AT_ONCE = 256  # the tokenizer's output takes hundreds of bytes a token
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's fallback for a character that has no piece
 
 
-def encode(sentences: Sequence[Sentence], tokenizer: Any, spec: ModelSpec, pool: str) -> EncodedText:
-    """The windows that the model reads. `pool` names the `Pooler`, which says what tokens make a row."""
-    text, copies = EncodedText(), first_copies(sentence.text for sentence in sentences)
+def encode(
+    sentences: Sequence[Sentence], tokenizer: Any, spec: ModelSpec, pool: str, groups: Sequence[int] | None = None
+) -> EncodedText:
+    """The windows that the model reads. `pool` names the `Pooler`, which says what tokens make a row.
+
+    `groups` has, for each sentence, the first that is held out and resampled with it; by default, its first copy.
+    """
+    text, groups = EncodedText(), groups or first_copies(sentence.text for sentence in sentences)
     tokenized = _tokenize(sentences, tokenizer, spec)
     for number, (sentence, (tokens, frame)) in enumerate(zip(sentences, tokenized, strict=True)):
-        text.add(sentence, places_in(sentence, number, copies[number]), tokens, frame, pool)
+        (text.add_chat if sentence.chat else text.add)(
+            sentence, places_in(sentence, number, groups[number]), tokens, frame, pool
+        )
     return text
 
 
 class Window(NamedTuple):
     """One input of the model. Row `rows[i]` is the mean over the positions `spans[i]`.
 
-    A row that is longer than a window has a span in several.
+    A row that is longer than a window has a span in several, and a chat's may have several in one.
     """
 
     token_ids: list[int]
@@ -61,11 +70,11 @@ class RowSource(NamedTuple):
     position: int  # of the word in its sentence
     sentence: int
     sentence_words: Sequence[Word] = ()
-    first_copy: int | None = None  # the first sentence with the same text, if known
+    first_copy: int | None = None  # the first sentence with the same text or of the same group, if known
 
     @property
     def text_number(self) -> int:
-        """The same for the rows of equal sentences."""
+        """The same for the rows of equal sentences, or of one group."""
         return self.sentence if self.first_copy is None else self.first_copy
 
 
@@ -102,20 +111,33 @@ class EncodedText:
         pooler, extents = POOLERS[pool], word_tokens(passage, tokens.offsets)
         rows = pooler.rows(passage, tokens.offsets, extents)
         self._count_words(passage, extents, rows, tokens.ids, frame.unknown)
-        for start, members in _cut(rows, len(tokens.ids), frame):
+        self._add_windows(rows, range(len(self.sources), len(self.sources) + len(rows)), tokens, frame)
+        for row in rows:
+            word = passage.words[row.word]
+            word_type = str(tokens.ids[row.start]) if pooler.per_token else word.form
+            self.sources.append(RowSource(word, word_type, *places[row.word]))
+
+    def add_chat(self, passage: Sentence, places: Sequence[Place], tokens: Tokens, frame: Frame, pool: str) -> None:
+        """One row. The pooled messages' tokens count as one word, though the others' lie between them."""
+        if POOLERS[pool].per_token:
+            raise InputError("a chat has one row: pool it by mean, last or first")
+        (row,) = POOLERS[pool].rows(passage, (), [(0, 0, len(tokens.pooled))])
+        chosen = enumerate(tokens.pooled[row.start : row.stop])
+        runs = [[token for _, token in run] for _, run in groupby(chosen, lambda pair: pair[1] - pair[0])]
+        self._add_windows([Row(0, run[0], run[-1] + 1) for run in runs], [len(self.sources)] * len(runs), tokens, frame)
+        self.sources.append(RowSource(passage.words[0], passage.text, *places[0]))
+
+    def _add_windows(self, spans: list[Row], rows: Sequence[int], tokens: Tokens, frame: Frame) -> None:
+        for start, members in _cut(spans, len(tokens.ids), frame):
             prefix = [] if frame.opens_itself and not start else frame.prefix
             shift = len(prefix) - start
             self.windows.append(
                 Window(
                     prefix + tokens.ids[start : start + frame.room] + frame.suffix,
-                    [len(self.sources) + member for member in members],
+                    [rows[member] for member in members],
                     [range(span.start + shift, span.stop + shift) for span in members.values()],
                 )
             )
-        for row in rows:
-            word = passage.words[row.word]
-            word_type = str(tokens.ids[row.start]) if pooler.per_token else word.form
-            self.sources.append(RowSource(word, word_type, *places[row.word]))
 
     def _count_words(
         self, passage: Sentence, extents: list[Extent], rows: list[Row], token_ids: list[int], unknown: int | None
@@ -136,8 +158,8 @@ class EncodedText:
         numbers = {row: number for number, row in enumerate(rows)}
         windows = []
         for token_ids, own_rows, spans in self.windows:
-            if kept := {numbers[row]: span for row, span in zip(own_rows, spans, strict=True) if row in numbers}:
-                windows.append(Window(token_ids, list(kept), list(kept.values())))
+            if kept := [(numbers[row], span) for row, span in zip(own_rows, spans, strict=True) if row in numbers]:
+                windows.append(Window(token_ids, [row for row, _ in kept], [span for _, span in kept]))
         return EncodedText(windows, [self.sources[row] for row in rows])
 
     def isolated(self, causal: bool) -> EncodedText:
@@ -153,6 +175,8 @@ class EncodedText:
 def _tokenize(sentences: Sequence[Sentence], tokenizer: Any, spec: ModelSpec) -> Iterator[tuple[Tokens, Frame]]:
     context = spec.positions or _UNSTATED_CONTEXT
     if isinstance(tokenizer, ByteTokenizer):
+        for chat in (own.chat for own in sentences if own.chat):
+            require_template(tokenizer, chat)
         frame = Frame([tokenizer.start_token], [], context - 1, spec.causal)
         for ids in (tokenizer.encode(sentence.text, sentence.markup) for sentence in sentences):
             yield Tokens(ids, tokenizer.decode(ids)[1]), frame._replace(opens_itself=ids[:1] == frame.prefix)
@@ -164,8 +188,12 @@ def _tokenize(sentences: Sequence[Sentence], tokenizer: Any, spec: ModelSpec) ->
     # An encoder always needs its own first token, which only that token can replace.
     openers = {n: text for n, text in opening_tokens(tokenizer).items() if spec.causal or [n] == prefix}
     is_boundary = tokenizer.unk_token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id)
-    for markup, run in groupby(sentences, lambda sentence: sentence.markup):
+    for (markup, are_chats), run in groupby(sentences, lambda sentence: (sentence.markup, bool(sentence.chat))):
         frame = Frame(prefix, suffix, room, spec.causal, None if markup and is_boundary else tokenizer.unk_token_id)
+        if are_chats:  # the template gives any start token
+            yield from (
+                (chat_tokens(tokenizer, own.chat), frame._replace(opens_itself=True)) for own in run if own.chat
+            )
         while texts := [sentence.text for sentence in islice(run, _TEXTS_AT_ONCE)]:
             for text, tokens in zip(texts, tokens_with_offsets(tokenizer, texts, markup), strict=True):
                 yield tokens, frame._replace(opens_itself=markup and opens_itself(text, tokens.ids, openers))
@@ -197,6 +225,7 @@ def _cut(rows: list[Row], tokens: int, frame: Frame) -> Iterator[tuple[int, dict
 class Tokens(NamedTuple):
     ids: list[int]
     offsets: Sequence[tuple[int, int]]  # in characters
+    pooled: Sequence[int] = ()  # of a chat: the places of those that its role picks
 
 
 @contextmanager
@@ -237,6 +266,42 @@ def tokens_with_offsets(tokenizer: Any, texts: Sequence[str], markup: bool) -> I
         if has_byte_tokens and not text.isascii():
             offsets = list(_by_character(text, tokenizer.convert_ids_to_tokens(ids), offsets))
         yield Tokens(ids, offsets)
+
+
+def chat_tokens(tokenizer: Any, chat: Chat) -> Tokens:
+    """As the template gives them, but a special token that a message spells stays text."""
+    require_template(tokenizer, chat)
+    rendered, specials = render(tokenizer, chat), opening_tokens(tokenizer)
+    span_of = partial(content_span, tokenizer, chat, rendered)
+    (tokens,) = tokens_with_offsets(tokenizer, [rendered], markup=True)
+    spelled = (n for n, own in enumerate(chat.messages) if any(text in own["content"] for text in specials.values()))
+    if quoted := list(map(span_of, spelled)):
+        inside, pieces = _overlapping(tokens.offsets, quoted), []
+        marked = [
+            (*pair, pair[0] in specials and place not in inside)
+            for place, pair in enumerate(zip(*tokens[:2], strict=True))
+        ]
+        for are_markers, group in groupby(marked, lambda own: own[2]):
+            run = [own[:2] for own in group]
+            if not are_markers and any(token in specials for token, _ in run):
+                first, last = pieces[-1][1][1] if pieces else 0, run[-1][1][1]
+                (text,) = tokens_with_offsets(tokenizer, [rendered[first:last]], markup=False)
+                run = [(token, (first + start, first + end)) for token, (start, end) in zip(*text[:2], strict=True)]
+            pieces += run
+        tokens = Tokens([token for token, _ in pieces], [offsets for _, offsets in pieces])
+    spans = [] if chat.role == "all" else list(map(span_of, chat.pooled))
+    if not (pooled := sorted(_overlapping(tokens.offsets, spans)) if spans else range(len(tokens.ids))):
+        raise InputError(f"{chat.place}: the model's template leaves out what --role {chat.role} would pool")
+    return tokens._replace(pooled=pooled)
+
+
+def _overlapping(offsets: Sequence[tuple[int, int]], spans: Iterable[range]) -> set[int]:
+    """The tokens from the first to the last that overlap a span. Some tokenizers give a space no characters."""
+    found: set[int] = set()
+    for span in spans:
+        places = [place for place, (start, end) in enumerate(offsets) if max(start, span.start) < min(end, span.stop)]
+        found.update(range(places[0], places[-1] + 1) if places else ())
+    return found
 
 
 def _by_character(text: str, tokens: list[str], offsets: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:

@@ -95,7 +95,7 @@ def _projected_outcome(study: Study, task: Task, grid: Grid, real: Fit) -> Outco
     """What any directions of a layer would score, as many as a head has."""
     if not grid.of_layers:
         return None
-    spec, (values, cells) = study.model.spec, grid
+    spec, (values, cells, _) = study.model.spec, grid
     dtype = torch.promote_types(values.dtype, torch.float32)
     drawn = torch.randn(len(study.layers), values.shape[2], spec.head_width, generator=study.random(), device=HOST)
     directions = torch.linalg.qr(drawn[[study.layers.index(cell.layer or 0) for cell in cells]]).Q

@@ -2,32 +2,50 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lingprobe import defaults
-from lingprobe.data import is_labelled, is_raw_text, open_sentences
+from lingprobe.data import is_raw_text, open_sentences
 from lingprobe.data.conllu import SAMPLE_CORPUS, is_withheld
-from lingprobe.data.labelled import require_classes, require_like_classes
 from lingprobe.data.raw_text import Annotator
-from lingprobe.data.sentence import POOLERS, Sentence, first_copies
+from lingprobe.data.sentence import Sentence, first_copies, linked
 from lingprobe.linear.grid import hold_out
 from lingprobe.models.loading import LanguageModel
 from lingprobe.models.slot_stack import read_shards
 from lingprobe.models.tokenization import EncodedText, RowSource, encode
-from lingprobe.probing.registry import TEXT_TASK
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST
 
 _MIN_SEQUENCES = 2
 
-_TEST_SHARE = 0.25
+TEST_SHARE = 0.25
 _SHARE_SLACK = 0.05
 _ENOUGH_DOCUMENTS = 12
+
+
+class TableFacts(NamedTuple):
+    """How a table was read. Saved probes read new ones in the same way."""
+
+    text_column: str
+    role: str
+    per_word: bool
+
+
+class ColumnLabels(NamedTuple):
+    """One task of a table. The ranges count the sentences of the whole text."""
+
+    set: str
+    column: str
+    labels: list[list[Any]]  # for each word of each sentence
+    train: range
+    test: range
+    transfer: dict[str, range]
 
 
 @dataclass(frozen=True)
@@ -39,6 +57,10 @@ class TokenizedDataset:
     training_rows: int  # these come first, and the rest test
     pool: str
     notes: list[str]
+    table: TableFacts | None = None
+    columns: dict[str, ColumnLabels] = field(default_factory=dict)  # by task
+    scored_groups: list[int] = field(default_factory=list)  # how many each test or transfer set of a table has
+    transfer_rows: int = 0  # the last ones
 
     @property
     def train(self) -> list[RowSource]:
@@ -52,38 +74,24 @@ class TokenizedDataset:
         return self.text.part(range(self.training_rows))
 
     def test_text(self) -> EncodedText:
-        return self.text.part(range(self.training_rows, len(self.text.sources)))
+        """Without the sets that serve only for transfer."""
+        return self.text.part(range(self.training_rows, len(self.text.sources) - self.transfer_rows))
 
 
 class Files:
-    """Opening them finds their errors, before any model loads."""
+    """Treebanks or plain text. Opening them finds their errors, before any model loads."""
 
-    def __init__(
-        self, data: str | Path | None, test: str | Path | None, tasks: list[str], spacy_model: str | os.PathLike[str]
-    ) -> None:
-        labelled = TEXT_TASK in tasks
-        if labelled and (data is None or len(tasks) > 1):
-            raise InputError("the label task runs alone, on a file of label<TAB>text: give data, and no other task")
+    def __init__(self, data: str | Path | None, test: str | Path | None, spacy_model: str | os.PathLike[str]) -> None:
         paths = [SAMPLE_CORPUS if data is None else data] + ([] if test is None else [test])
-        for path in filter(is_labelled, () if labelled else paths):
-            raise InputError(f"{path} holds labelled texts, which serve only the label task")
         annotator = cache(partial(Annotator, spacy_model))
-        self._readers = [open_sentences(path, labelled, annotator) for path in paths]
-        if labelled:
-            train, *tests = ([(own.words[0].label or "", own.text) for own in read()] for read in self._readers)
-            require_classes(paths[0], train)
-            for path, own in zip(paths[1:], tests, strict=True):
-                require_like_classes(path, [label for label, _ in own], [label for label, _ in train])
-        self._data, self._labelled = data, labelled
+        self._readers, self._data = [open_sentences(path, annotator) for path in paths], data
         self._name = "the built-in sample (model-labelled)" if data is None else Path(data).name
-        if not labelled and any(map(is_raw_text, paths)):
+        if any(map(is_raw_text, paths)):
             self._name += _labelled_by(spacy_model)
 
     def dataset(self, model: LanguageModel, pool: str, seed: int) -> TokenizedDataset:
-        if self._labelled and POOLERS[pool].per_token:
-            raise InputError("the label task has one row for each text: pool it by mean, last or first")
         files = [read() for read in self._readers]
-        parts = [[own for own in part if own.markup or not is_withheld(own)] for part in files]
+        parts = [[own for own in part if not is_withheld(own)] for part in files]
         withheld = sum(map(len, files)) - sum(map(len, parts))
         notes = [f"Sentences left out because every form is _: {withheld:,}"] if withheld else []
         if len(parts) == 1 and not any(first_copies(sentence.text for sentence in parts[0])):
@@ -97,12 +105,10 @@ class Files:
 class Sequences:
     """The first `count` of a slot-stack model's validation sequences."""
 
-    def __init__(self, count: int | None, tasks: list[str], spacy_model: str | os.PathLike[str]) -> None:
+    def __init__(self, count: int | None, spacy_model: str | os.PathLike[str]) -> None:
         self._count = defaults.SEQUENCES if count is None else count
         if not isinstance(self._count, int) or self._count < _MIN_SEQUENCES:
             raise InputError(f"seqs must be at least {_MIN_SEQUENCES}, to train on and to test on, not {count!r}")
-        if TEXT_TASK in tasks:
-            raise InputError("the label task needs a file of label<TAB>text: give data")
         self._annotator = Annotator(spacy_model)
         self._name = f"{self._count} validation sequences{_labelled_by(spacy_model)}"
 
@@ -127,26 +133,15 @@ def split(sentences: list[Sentence], seed: int) -> tuple[list[Sentence], list[Se
 
     def held_by(groups: Tensor) -> Tensor:
         of_word = groups.repeat_interleave(lengths)
-        held = torch.isin(groups, of_word[hold_out(of_word, _TEST_SHARE, seed)[1]])
+        held = torch.isin(groups, of_word[hold_out(of_word, TEST_SHARE, seed)[1]])
         return held & ~torch.isin(texts, texts[~held])
 
     # Where stock phrases link most documents, those are kept whole but for the phrases, which then train.
-    choices = (held_by(own) for own in (_linked(documents, texts), documents) if len(own.unique()) >= _ENOUGH_DOCUMENTS)
-    near = (held for held in choices if abs(lengths[held].sum() / lengths.sum() - _TEST_SHARE) <= _SHARE_SLACK)
+    joined = documents.new_tensor(linked(documents.tolist(), texts.tolist()))
+    choices = (held_by(own) for own in (joined, documents) if len(own.unique()) >= _ENOUGH_DOCUMENTS)
+    near = (held for held in choices if abs(lengths[held].sum() / lengths.sum() - TEST_SHARE) <= _SHARE_SLACK)
     marked = list(zip(sentences, next(near, held_by(texts)).tolist(), strict=True))
     return [sentence for sentence, held in marked if not held], [sentence for sentence, held in marked if held]
-
-
-def _linked(documents: Tensor, texts: Tensor) -> Tensor:
-    """For each sentence, the lowest document that its own is joined to by a chain of equal sentences."""
-    lowest = documents
-    while True:
-        before = lowest
-        for groups in texts, documents:
-            least = lowest.new_zeros(int(groups.max()) + 1)
-            lowest = least.scatter_reduce_(0, groups, lowest, "amin", include_self=False)[groups]
-        if torch.equal(lowest, before):
-            return lowest
 
 
 def text_numbers(sources: Sequence[RowSource]) -> Tensor:
@@ -158,5 +153,5 @@ def text_numbers(sources: Sequence[RowSource]) -> Tensor:
 def training_rows_of(row_counts: list[int]) -> int:
     """For token sequences in order: all up to the one in which three quarters of the rows are reached, but the last."""
     ends = torch.tensor(row_counts, device=HOST).cumsum(0)
-    last = torch.searchsorted(ends, ((ends[-1] - 1) * (1 - _TEST_SHARE)).long(), right=True)
+    last = torch.searchsorted(ends, ((ends[-1] - 1) * (1 - TEST_SHARE)).long(), right=True)
     return int(ends[last.clamp_max(len(ends) - 2)])

@@ -9,17 +9,19 @@ import torch
 
 from lingprobe.activations.budget import Overhead, max_shapes_kept
 from lingprobe.linear.grid import Features
-from lingprobe.linear.lbfgs import sample_size
+from lingprobe.linear.ridge import ridge_scratch
+from lingprobe.linear.softmax import softmax_scratch
 from lingprobe.linear.structural import RANK, quickest_dtype
 from lingprobe.models.capture import CPU_BATCH_TOKENS, like_lengths
 from lingprobe.models.interventions import variant_batch
 from lingprobe.models.loading import LanguageModel
 from lingprobe.models.sites import SITES
 from lingprobe.models.tokenization import EncodedText
+from lingprobe.probing.columns import ColumnTask
 from lingprobe.probing.dataset import TokenizedDataset
 from lingprobe.probing.registry import Task
 from lingprobe.probing.structure import TreeTask
-from lingprobe.utils.devices import operations_for
+from lingprobe.probing.tasks import RowTask
 from lingprobe_kernels import HOST, fitting_device
 
 if TYPE_CHECKING:
@@ -34,8 +36,6 @@ _PER_FITTED_ROW, _PER_FITTED_CELL_ROW, _PER_SCORED_ROW, _PER_SCORED_CELL_ROW, _P
 # Bytes of the code that oneDNN compiles for one shape of product, unless that is too small to be given to it.
 _PER_SHAPE, _MIN_COMPILED_MULTIPLICATIONS = 430_000, 2**22
 _SHAPES_PER_BATCH, _BATCH_SIZES_OF_DISTINCT_TOKENS = 5, 32
-_WEIGHT_COPIES = 40  # L-BFGS's history, and its other vectors
-_MIN_L2_FOR_16_BITS = 1e-5
 
 
 def overhead_of(
@@ -93,7 +93,7 @@ def _product_shapes(
 
 
 def _outputs(task: Task) -> int:
-    return 2 * RANK if isinstance(task, TreeTask) else len(task.classes) + 1
+    return 2 * RANK if isinstance(task, TreeTask) else len(task.classes) + 3  # with the centre, and directions
 
 
 def _result_bytes(model: LanguageModel, dataset: TokenizedDataset, config: StudyConfig, tasks: Sequence[Task]) -> int:
@@ -101,8 +101,10 @@ def _result_bytes(model: LanguageModel, dataset: TokenizedDataset, config: Study
     spec, probed, sources = model.spec, config.layers_of(model.spec), dataset.text.sources
     layers, heads = len(probed), sum(layer > 0 for layer in probed) * spec.heads * (config.heads or config.sweep)
     counts = (sources[-1].sentence - sources[dataset.training_rows].sentence + 1) * (1 + config.resamples)
-    metrics = sum(4 if isinstance(task, TreeTask) else 2 for task in tasks)
+    columns = [task for task in tasks if isinstance(task, ColumnTask)]
+    metrics = sum(2 if isinstance(task, RowTask) and not isinstance(task, ColumnTask) else 4 for task in tasks)
     conditions = 2 + len(config.controls) + 2 * bool(config.ablated) + config.sweep
+    conditions += max((1 + len(task.transfer) for task in columns), default=0)
     draws = (layers + heads) * (metrics * conditions + 6) * (8 * config.resamples + _PER_SCORE)
     probes = 3 * 4 * sum(map(_outputs, tasks)) * (layers * SITES[config.site].width(spec) + heads * spec.head_width)
     return counts + draws + probes
@@ -111,29 +113,26 @@ def _result_bytes(model: LanguageModel, dataset: TokenizedDataset, config: Study
 def _fitting_bytes(model: LanguageModel, config: StudyConfig, task: Task, cells: int, width: int) -> int:
     """To fit a grid, or to score it. A solver takes its cells in groups, and makes a standardised copy of each."""
     (rows, _), device, stored = task.sizes, fitting_device(model.network.device), model.network.dtype
-    least = 8 if stored == torch.float64 else 0
-    if isinstance(task, TreeTask):
-        number, grouped_by = quickest_dtype(device).itemsize, max(least, 4)
-        matrices = _PER_MATRIX_ENTRY * width**2 + 4 * 8 * RANK * width
-    elif task.classes:
-        is_weak = config.settings.l2 != "auto" and float(config.settings.l2) < _MIN_L2_FOR_16_BITS
-        number = grouped_by = max(operations_for(config.settings.backend, device).feature_dtype.itemsize, 4 * is_weak)
-        classes = len(task.classes)
-        matrices = 4 * (sample_size(rows, width, classes) * (5 * width + classes) + _WEIGHT_COPIES * classes * width)
-    else:
-        number = grouped_by = 0 if rows >= width else 8
-        matrices = _PER_MATRIX_ENTRY * width * min(rows, width)
     shape = Features.of(torch.empty((), dtype=stored, device=HOST).expand(rows, cells, width))
-    group = shape.group_size(rows * width * grouped_by + matrices // 2) if device == HOST else 1
-    per_row = width * number + _PER_FITTED_CELL_ROW * bool(number)
-    return max(_PER_FITTED_ROW * rows + group * (rows * per_row + matrices), _scoring_bytes(task, cells, width))
+    if isinstance(task, TreeTask):
+        matrices = _PER_MATRIX_ENTRY * width**2 + 4 * 8 * RANK * width
+        group = shape.group_size(rows * width * max(stored.itemsize, 4) + matrices // 2) if device == HOST else 1
+        solver = group * (rows * (width * quickest_dtype(device).itemsize + _PER_FITTED_CELL_ROW) + matrices)
+    else:
+        scratch = softmax_scratch if task.classes else ridge_scratch
+        solver = scratch(shape, len(task.classes) or 1, config.settings, device)
+    return max(_PER_FITTED_ROW * rows + solver, _scoring_bytes(task, cells, width))
 
 
 def _scoring_bytes(task: Task, cells: int, width: int) -> int:
     forest = task.test + task.held if isinstance(task, TreeTask) else []
     # Sentences of one length are projected together.
     words = max((parses.scored.numel() for parses in forest), default=0)
-    return task.sizes[1] * (_PER_SCORED_ROW + _PER_SCORED_CELL_ROW * cells) + words * cells * 8 * (width + 4 * RANK)
+    others = [task.train, *task.transfer.values()] if isinstance(task, ColumnTask) else []
+    rows = max([task.sizes[1], *(len(own.rows) for own in others)])
+    return rows * (_PER_SCORED_ROW + _PER_SCORED_CELL_ROW * cells * (1 + bool(others))) + words * cells * 8 * (
+        width + 4 * RANK
+    )
 
 
 def _intervention_bytes(

@@ -10,16 +10,20 @@ from lingprobe.activations.loader import ActivationLoader, Resources
 from lingprobe.models.identity import digest
 from lingprobe.models.loading import LanguageModel
 from lingprobe.probing.causal import PATCHED_TASK, Pairs, ablation_scores, choose_pairs, patching_scores
+from lingprobe.probing.columns import ColumnTask, build_column_task
 from lingprobe.probing.controls import ON_INTACT_ACTIVATIONS, baseline_scores, ceiling_scores, random_weights_scores
 from lingprobe.probing.dataset import TokenizedDataset
+from lingprobe.probing.directions import MEAN_DIFFERENCE, DirectionGrid, find_directions
 from lingprobe.probing.probes import Probes
-from lingprobe.probing.registry import TEXT_TASK, Task, UnfitTask, build_task
+from lingprobe.probing.registry import Task, UnfitTask, build_task
 from lingprobe.probing.statistics import Bootstrap, Outcome, Score
 from lingprobe.probing.structure import ExampleTree, TreeTask, example_trees
-from lingprobe.probing.study import Extraction, Fit, Fitted, Grid, Study, StudyConfig, in_order
+from lingprobe.probing.study import Extraction, Fit, Fitted, Grid, Study, StudyConfig, by_grid, in_order
 from lingprobe.probing.tasks import RowTask
+from lingprobe.utils.devices import download_together
 from lingprobe.utils.errors import InputError
 from lingprobe.utils.terminal import Stages
+from lingprobe_kernels import HOST
 
 
 def run_study(
@@ -33,9 +37,16 @@ def run_study(
     intact = [Fitted.of(task, [part.fit for part in parts]) for task, parts in zip(tasks, by_task, strict=True)]
     scores: list[Score] = []
     ceilings = list(ceiling_scores(tasks, dataset, bootstrap))
-    for task, _, outcome in intact:
+    directions = {}
+    for (task, _, outcome), parts in zip(intact, by_task, strict=True):
         scores += [*baseline_scores(task, bootstrap), *(own for own in ceilings if own.task == task.name)]
-        scores += outcome.scores(task.name, "probe", test=partial(bootstrap.p_values, task.chance(bootstrap)))
+        groups = len(task.test.sentences.unique()) if isinstance(task, ColumnTask) else None
+        test = partial(bootstrap.p_values, task.chance(bootstrap), sentences=groups)
+        scores += outcome.scores(task.name, "probe", test=test)
+        for condition in parts[0].others:
+            scores += in_order([part.others[condition] for part in parts]).scores(task.name, condition)
+        if parts[0].directions:
+            directions[task.name] = by_grid([(part.fit.outcome.cells, part.directions) for part in parts])
     for name, control in ON_INTACT_ACTIVATIONS.items():
         for fitted, parts in zip(intact, by_task, strict=True):
             if outcomes := [found for part in parts if (found := part.controls.get(name))]:
@@ -48,9 +59,23 @@ def run_study(
         scores += study.unless_out_of_memory("The random-weights control", random_weights_scores(study, intact))
     rows, descriptions = {task.name: task.sizes for task in tasks}, {task.name: task.description for task in tasks}
     notes = dataset.notes + _notes(study) + _text_notes(study, ceilings) + study.notes
-    probes = Probes.of(model, dataset.pool, int(config.settings.seed), intact, config.site)
+    probes = Probes.of(model, dataset, int(config.settings.seed), intact, directions, config.site)
     trees = dict(sorted(item for parts in by_task for part in parts for item in part.trees.items()))
-    return StudyResults(scores, rows, descriptions, skipped, dataset.text.words_without_tokens, notes, probes, trees)
+    columns = {
+        task.name: ColumnFacts(task.set, task.classes, {name: len(own.rows) for name, own in task.transfer.items()})
+        for task in tasks
+        if isinstance(task, ColumnTask)
+    }
+    left_out = dataset.text.words_without_tokens
+    return StudyResults(scores, rows, descriptions, skipped, left_out, notes, probes, trees, columns)
+
+
+class ColumnFacts(NamedTuple):
+    """Of a table's task."""
+
+    set: str  # that it was trained on
+    classes: list[str]
+    transfer_rows: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -63,6 +88,7 @@ class StudyResults:
     notes: list[str]
     probes: Probes
     trees: dict[int, list[ExampleTree]]  # what each layer's structural probe makes of a few test sentences
+    columns: dict[str, ColumnFacts]
 
 
 class _GridResults(NamedTuple):
@@ -71,6 +97,8 @@ class _GridResults(NamedTuple):
     fit: Fit
     controls: dict[str, Outcome | None]
     trees: dict[int, list[ExampleTree]]
+    directions: DirectionGrid | None
+    others: dict[str, Outcome]  # by condition: of the mean-difference probe, and on each transfer set
 
 
 def _set_up(
@@ -86,10 +114,11 @@ def _set_up(
         targets = [
             part.targets.tolist() for task in tasks if isinstance(task, RowTask) for part in (task.train, task.test)
         ]
-        words = [source.word for source in dataset.text.sources]
-        resources.world.require_same(options=config.choices(), labels=digest(targets, words))
+        words = [(source.word, source.text_number) for source in dataset.text.sources]
+        resources.world.require_same(options=config.choices(), labels=digest(targets, words, dataset.columns))
     test, layers = dataset.test, config.layers_of(model.spec)
-    bootstrap = Bootstrap(len({source.text_number for source in test}), config.resamples, int(config.settings.seed))
+    groups = dataset.scored_groups or len({source.text_number for source in test})
+    bootstrap = Bootstrap(groups, config.resamples, int(config.settings.seed))
     loader = ActivationLoader(model, dataset.text, dataset.training_rows, resources, config.site)
     study = Study(model, dataset, config, layers, tasks, bootstrap, loader, progress)
     later = {
@@ -107,7 +136,30 @@ def _probe_grid(study: Study, task: Task, grid: Grid) -> _GridResults:
         probes, values = fit.probes.to(grid.values.device), grid.values[study.dataset.training_rows :]
         examples = example_trees(task, probes, values, study.dataset.test)
         trees = {cell.layer or 0: own for cell, own in zip(grid.cells, examples, strict=True)}
-    return _GridResults(fit, {name: control.measure(study, task, grid, fit) for name, control in asked}, trees)
+    controls = {name: control.measure(study, task, grid, fit) for name, control in asked}
+    return _GridResults(fit, controls, trees, *_directions_and_transfer(study, task, grid, fit))
+
+
+def _directions_and_transfer(
+    study: Study, task: Task, grid: Grid, fit: Fit
+) -> tuple[DirectionGrid | None, dict[str, Outcome]]:
+    if not (isinstance(task, ColumnTask) or (isinstance(task, RowTask) and len(task.classes) == 2)):
+        return None, {}
+    probes, backend = fit.probes.to(grid.values.device), study.settings_for(grid.values).backend
+    (train, test), directions, scored = grid.values.tensor_split([study.dataset.training_rows]), None, {}
+    if len(task.classes) <= 2:
+        directions, cut = find_directions(task, probes, train, backend)
+        if isinstance(task, ColumnTask) and task.classes:
+            scored[MEAN_DIFFERENCE] = task, cut
+    if isinstance(task, ColumnTask):
+        scored |= {f"transfer:{name}": (task.on(name), probes) for name in task.transfer}
+    predicted = download_together([own.predict(its, test, backend) for own, its in scored.values()]) if scored else []
+    facts = {name: fit.outcome.facts[name] for name in ("l2", "converged")}
+    outcomes = {
+        name: Outcome(grid.cells, own.measure(answers, study.bootstrap), {} if name == MEAN_DIFFERENCE else facts)
+        for (name, (own, _)), answers in zip(scored.items(), predicted, strict=True)
+    }
+    return directions and directions.to(HOST), outcomes
 
 
 def _tasks(config: StudyConfig, dataset: TokenizedDataset) -> tuple[list[Task], dict[str, str]]:
@@ -115,7 +167,10 @@ def _tasks(config: StudyConfig, dataset: TokenizedDataset) -> tuple[list[Task], 
     skipped, train, test = {}, dataset.train, dataset.test
     for name in config.tasks:
         try:
-            tasks.append(build_task(name, train, test, config.options, int(config.settings.seed)))
+            if name in dataset.columns:
+                tasks.append(build_column_task(name, dataset.columns[name], dataset))
+            else:
+                tasks.append(build_task(name, train, test, config.options, int(config.settings.seed)))
         except UnfitTask as reason:
             skipped[name] = str(reason)
     if not tasks:
@@ -143,11 +198,12 @@ def _notes(study: Study) -> list[str]:
 
 def _text_notes(study: Study, ceilings: list[Score]) -> list[str]:
     text, train, test = study.dataset.text, study.dataset.train, study.dataset.test
-    labelled, notes = study.config.tasks == [TEXT_TASK], []
-    texts, words = ("texts", "Texts") if labelled else ("sentences", "Words")
+    words, notes = "Texts" if (table := study.dataset.table) and not table.per_word else "Words", []
     tested = {source.sentence: source.text_number for source in test}
-    if repeats := sum(number <= train[-1].sentence for number in tested.values()):
-        notes.append(f"{repeats:,} of {len(tested):,} test {texts} also occur in training, which can raise the scores")
+    if repeats := sum(number <= train[-1].sentence for number in tested.values()):  # a table counts its own
+        notes.append(
+            f"{repeats:,} of {len(tested):,} test sentences also occur in training, which can raise the scores"
+        )
     if text.words_sharing_tokens:
         notes.append(f"Words that share a token with a neighbour: {text.words_sharing_tokens:,}")
     if text.unknown_words:

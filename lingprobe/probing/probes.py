@@ -1,14 +1,9 @@
-"""A study's fitted probes: to keep, to use on new text, and to choose heads by.
-
-Their file is safetensors, with tensors named TASK/GRID/FIELD and the rest as JSON in its metadata.
-"""
+"""A study's fitted probes: to keep, to use on new text, and to take directions and the best heads from."""
 
 from __future__ import annotations
 
-import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -19,39 +14,29 @@ from pandas import DataFrame, read_csv
 from torch import Tensor
 
 from lingprobe import defaults
-from lingprobe.data import is_labelled, is_raw_text, open_sentences
-from lingprobe.data.raw_text import Annotator, annotate_paragraphs, has_tab_columns
-from lingprobe.data.sentence import POOLERS, Sentence, whole_text
-from lingprobe.data.text_files import read_lines
-from lingprobe.linear.grid import Features, ProbeGrid
+from lingprobe.data import open_sentences
+from lingprobe.data.raw_text import Annotator, annotate_paragraphs
+from lingprobe.data.sentence import POOLERS, Sentence
+from lingprobe.data.tables import Columns, Data, is_path, is_table
+from lingprobe.data.unlabelled import as_table, read_unlabelled
+from lingprobe.linear.grid import Features
 from lingprobe.models.capture import capture
-from lingprobe.models.identity import ProbedHeads, Signature, Signatures, matches_first_probes, model_signatures
+from lingprobe.models.direction import Direction
+from lingprobe.models.identity import ProbedHeads, Signatures, matches_first_probes, model_signatures
 from lingprobe.models.loading import LanguageModel, ModelSource, open_model
-from lingprobe.models.sites import RESIDUAL, require_layer_site
+from lingprobe.models.sites import HEADS, require_layer_site
 from lingprobe.models.slot_stack import SlotStack, is_model_file
 from lingprobe.models.tokenization import RowSource, encode
-from lingprobe.probing.registry import TEXT_TASK
+from lingprobe.probing.dataset import TableFacts, TokenizedDataset
+from lingprobe.probing.directions import MEAN_DIFFERENCE, DirectionGrid
+from lingprobe.probing.probe_files import PROBES_FILE, StoredProbes, read_probes, write_probes
 from lingprobe.probing.statistics import Cell, ranked_heads
-from lingprobe.probing.structure import TreeProbes, TreeTask, spanning_trees, word_rows
+from lingprobe.probing.structure import TreeProbes, spanning_trees, word_rows
 from lingprobe.probing.study import Fitted
 from lingprobe.utils.errors import InputError, require_choice
-from lingprobe.utils.files import read_tensors, write_tensors
 from lingprobe_kernels import HOST
 
-PROBES_FILE = "probes.safetensors"
-_FORMAT, _NEWEST_VERSION = "lingprobe-probes", "3"
-# The names in the file, which never change, and those of the fields that they fill.
-_LINEAR_FIELDS = {
-    "centre": "centre",
-    "slopes": "coef",
-    "offsets": "intercept",
-    "l2": "l2",
-    "iterations": "iterations",
-    "converged": "converged",
-    "validation": "validation",
-}
-_TREE_FIELDS = {"distance": "distance", "depth": "depth", "converged": "converged", "validation": "validation"}
-
+_FIRST_TABLES = TableFacts("text", defaults.ROLE, per_word=False)  # before version 4 of the file
 _RANKING_COLUMNS = {"task", "condition", "layer", "head", "validation"}
 
 
@@ -64,14 +49,23 @@ class Probes:
         self.stored = stored
 
     @classmethod
-    def of(cls, model: LanguageModel, pool: str, seed: int, fitted: list[Fitted], site: str) -> Probes:
+    def of(
+        cls,
+        model: LanguageModel,
+        dataset: TokenizedDataset,
+        seed: int,
+        fitted: list[Fitted],
+        directions: dict[str, list[DirectionGrid]],
+        site: str,
+    ) -> Probes:
         name = "" if isinstance(model.network, SlotStack) else model.network.name_or_path
         classes = {own.task.name: own.task.classes for own in fitted}
         grids = {own.task.name: own.probes for own in fitted}
         cells = fitted[0].cells
         source = os.path.abspath(name) if os.path.isdir(name) else name
         signatures = model_signatures(model, cells[0][-1].layer or 0)
-        return cls(StoredProbes(source, pool, seed, signatures, cells, classes, grids, site))
+        facts = source, dataset.pool, seed, signatures, cells, classes, grids
+        return cls(StoredProbes(*facts, site, dataset.table, directions))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Probes:
@@ -87,9 +81,11 @@ class Probes:
 
     def apply(
         self,
-        text: str | Sequence[str] | None = None,
+        text: Any = None,
         *,
-        data: str | Path | None = None,
+        data: Data = None,
+        text_column: str | None = None,
+        role: str | None = None,
         layer: int | None = None,
         head: int | None = None,
         model: ModelSource | None = None,
@@ -98,8 +94,10 @@ class Probes:
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
     ) -> DataFrame:
-        """A row for each word of `text`, or of the file `data`, and a column for each task's prediction.
+        """A row for each word or text, a column for each task's prediction, and `TASK_score` for each task of classes.
 
+        `text` is a string, a chat, or a list of strings, of chats or of lists of words; `data` is what `probe` takes.
+        A score is the positive class's probability, or the chosen class's where there are more than two.
         Without `layer`, each task uses the layer that did best on held-out training rows; `attrs["cells"]` says which.
         `model` defaults to the one that the probes were fitted on, unless that was a slot-stack file.
         """
@@ -107,7 +105,9 @@ class Probes:
         require_layer_site(stored.site)
         require_choice("pool", stored.pool, POOLERS)
         chosen = {task: self._choose(task, layer, head) for task in stored.grids}
-        sentences = self._sentences(text, data, spacy_model)
+        known = self._table or _FIRST_TABLES
+        columns = replace(Columns.of(text_column, role=role or known.role), likely=known.text_column)
+        sentences = self._sentences(text, data, columns, spacy_model)
         opened = self._open(model, ckpt, device, dtype)
         encoded = encode(sentences, opened.tokenizer, opened.spec, stored.pool)
         if not encoded.sources:
@@ -116,40 +116,106 @@ class Probes:
         found = capture(opened.network, opened.spec, encoded, layers, with_heads=head is not None, site=stored.site)
         rows = [(source.sentence + 1, source.position + 1, source.word.form) for source in encoded.sources]
         table = DataFrame(rows, columns=["sentence", "position", "text"])
+        scores = {}
         for task, (cell, probe) in chosen.items():
             values = found.layers[:, layers.index(cell.layer or 0)] if head is None else found.heads[:, 0, head - 1]
-            table[task] = _predict(probe.to(values.device), stored.classes[task], values[:, None], encoded.sources)
+            probe = probe.to(values.device)
+            table[task], score = _predict(probe, stored.classes[task], values[:, None], encoded.sources)
+            scores |= {f"{task}_score": score} if score else {}
+        table = table.assign(**scores)
         table.attrs["cells"] = {task: tuple(cell) for task, (cell, _) in chosen.items()}
         return table
 
+    def direction(
+        self,
+        layer: int | None = None,
+        task: str | None = None,
+        method: str = MEAN_DIFFERENCE,
+        *,
+        heads: int | None = None,
+    ) -> Direction:
+        """The direction from a task's negative class toward its positive one, or toward a target's higher values.
+
+        `method` is "mean-difference", or the fitted probe's own: "logistic" for classes and "ridge" for numbers.
+        Without `layer`, it is at the layer that did best on held-out training rows. With `heads`, it has a vector for
+        each of that many heads that did best on them.
+        """
+        stored, task = self.stored, self._directed_task(task)
+        methods = MEAN_DIFFERENCE, "logistic" if stored.classes[task] else "ridge"
+        require_choice("method", method, methods)
+        cells = [self._choose(task, layer, None)[0]] if heads is None else self._best_heads(task, heads, layer)
+        parts = [self._select(stored.directions[task], cell) for cell in cells]
+        own, way = DirectionGrid.join(parts), methods.index(method)
+        tensors = [part.float() for part in (own.vector[:, way], own.spread[:, way], own.means[:, way], own.norm)]
+        vector, spread, means, norm = (part[0] for part in tensors) if heads is None else tensors
+        if not vector.any(-1).all():
+            raise InputError(f"{task} has no direction at layer {cells[0].layer}, where its classes do not differ")
+        pairs = tuple((cell.layer or 0, cell.head) for cell in cells if cell.head)
+        signature = stored.signatures.final if isinstance(stored.signatures, Signatures) else None
+        place = max(cell.layer or 0 for cell in cells), spread, means, norm, pairs, HEADS if pairs else stored.site
+        return Direction(vector, *place, tuple(stored.classes[task]), stored.model, signature)
+
+    def _directed_task(self, task: str | None) -> str:
+        stored = self.stored
+        if task is not None:
+            require_choice("task", task, stored.grids)
+        found = [name for name in stored.directions if task in (None, name)]
+        if len(found) > 1:
+            raise InputError(f"say which task gives the direction, with --task: {', '.join(found)}")
+        if not found and any(len(own) == 2 for name, own in stored.classes.items() if task in (None, name)):
+            raise InputError("these probes were saved before lingprobe kept directions; fit them again")
+        if not found:
+            raise InputError(f"a direction needs two classes or a --target-column, unlike {task or 'these tasks'}")
+        return found[0]
+
+    def _best_heads(self, task: str, count: int, layer: int | None) -> list[Cell]:
+        cells = [cell for own in self.stored.cells[1:] for cell in own]
+        if layer is not None:
+            raise InputError("a direction over heads takes the best of all layers; give heads or layer, not both")
+        if not cells:
+            raise InputError("these probes have no heads; fit them with --heads")
+        if isinstance(count, bool) or not (isinstance(count, Integral) and 1 <= count <= len(cells)):
+            raise InputError(f"the number of heads must be from 1 to {len(cells)}, not {count!r}")
+        validation = torch.cat([grid.validation for grid in self.stored.grids[task][1:]])
+        return [cells[place] for place in validation.argsort(descending=True, stable=True)[:count].tolist()]
+
     def _choose(self, task: str, layer: int | None, head: int | None) -> tuple[Cell, Any]:
-        grids, all_cells = self.stored.grids[task], self.stored.cells
+        grids = self.stored.grids[task]
         if layer is None and head is not None:
             raise InputError("a head needs its layer too")
-        wanted = all_cells[0][int(grids[0].validation.argmax())] if layer is None else Cell(layer, head)
+        wanted = self.stored.cells[0][int(grids[0].validation.argmax())] if layer is None else Cell(layer, head)
+        probe = self._select(grids, wanted)
+        return Cell(*(own and int(own) for own in wanted)), probe
+
+    def _select(self, grids: list[Any], wanted: Cell) -> Any:
+        all_cells, (layer, head) = self.stored.cells, wanted
         for cells, grid in zip(all_cells, grids, strict=True):
             if wanted in cells:
-                return wanted, grid.select(torch.tensor([cells.index(wanted)], device=grid.validation.device))
+                return grid.select(torch.tensor([cells.index(wanted)], device=HOST))
         heads = f"their heads 1 to {all_cells[1][-1].head}" if len(all_cells) > 1 else "no heads"
         layers = ", ".join(str(cell.layer) for cell in all_cells[0])
         cell = f"layer {layer}" if head is None else f"head {layer},{head}"
         raise InputError(f"there is no probe of {cell}; there are layers {layers}, and {heads}")
 
-    def _sentences(
-        self, text: str | Sequence[str] | None, data: str | Path | None, spacy_model: str | Path
-    ) -> list[Sentence]:
+    def _sentences(self, text: Any, data: Data, columns: Columns, spacy_model: str | Path) -> list[Sentence]:
         if (text is None) == (data is None):
             raise InputError("give either text or a data file")
-        whole = TEXT_TASK in self.stored.grids
-        # A label must not be read as the start of its text, whatever the file's name.
-        if data is not None and not (whole and is_raw_text(data) and not has_tab_columns(read_lines(data))):
-            if is_labelled(data) and not whole:
-                raise InputError(f"{data} holds labelled texts, but these probes take words: give .txt or CoNLL-U")
-            return open_sentences(data, whole, partial(Annotator, spacy_model))()
-        texts = read_lines(data) if data is not None else [text] if isinstance(text, str) else list(text or ())
-        if not any(map(str.strip, texts)):
-            raise InputError("the text has no words")
-        return list(map(whole_text, texts)) if whole else annotate_paragraphs([texts], Annotator(spacy_model))
+        data = as_table(text) if data is None else data
+        if table := self._table:
+            sets = read_unlabelled(data, columns, table.per_word).values()
+            return [sentence for own in sets for sentence in own.sentences]
+        if is_path(data) and not (is_table(data) or columns.text):
+            return open_sentences(data, partial(Annotator, spacy_model))()
+        sentences = [sentence for own in read_unlabelled(data, columns).values() for sentence in own.sentences]
+        if any(own.chat for own in sentences):
+            raise InputError("these probes take words, not chats")
+        if not any(own.markup for own in sentences):  # they came as lists of words
+            return sentences
+        return annotate_paragraphs([[own.text for own in sentences]], Annotator(spacy_model))
+
+    @property
+    def _table(self) -> TableFacts | None:
+        return self.stored.table or (_FIRST_TABLES if defaults.TEXT_TASK in self.stored.grids else None)
 
     def _open(self, source: ModelSource | None, ckpt: str | Path | None, device: Any, dtype: Any) -> LanguageModel:
         stored = self.stored
@@ -168,12 +234,16 @@ class Probes:
         return model
 
 
-def _predict(probe: Any, classes: list[str], values: Tensor, sources: list[RowSource]) -> list[Any]:
+def _predict(probe: Any, classes: list[str], values: Tensor, sources: list[RowSource]) -> tuple[list[Any], list[float]]:
+    """The answers, and for classes their scores."""
     if isinstance(probe, TreeProbes):
-        return _parents(probe, values, sources)
-    if classes:
-        return [classes[number] for number in probe.top_classes(Features.of(values))[:, 0].tolist()]
-    return probe.outputs(Features.of(values)).flatten().tolist()
+        return _parents(probe, values, sources), []
+    outputs = probe.outputs(Features.of(values))[:, 0].cpu()
+    if not classes:
+        return outputs.flatten().tolist(), []
+    chances = outputs.double().softmax(1)
+    scores = chances[:, 1] if len(classes) == 2 else chances.amax(1)
+    return [classes[number] for number in outputs.argmax(1).tolist()], scores.tolist()
 
 
 def _parents(probe: TreeProbes, values: Tensor, sources: list[RowSource]) -> list[int]:
@@ -222,63 +292,3 @@ def _read_table(path: Path) -> Any:
         return read_csv(file, dtype={"layer": float, "head": float, "validation": float, "task": str})
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the probe's result {file}: {error}") from error
-
-
-@dataclass(frozen=True)
-class StoredProbes:
-    model: str
-    pool: str
-    seed: int
-    signatures: Signatures | Tensor  # of the deepest layer and the whole model; a tensor in a file of version 1
-    cells: list[list[Cell]]  # of each grid: the layers, then any heads
-    classes: dict[str, list[str]]  # of each task
-    grids: dict[str, list[Any]]  # of each task: a ProbeGrid or TreeProbes for each grid
-    site: str = RESIDUAL
-
-    @property
-    def deepest(self) -> int:
-        return self.cells[0][-1].layer or 0
-
-
-def write_probes(path: Path, stored: StoredProbes) -> None:
-    tensors = {
-        f"{task}/{number}/{name}": getattr(grid, field)
-        for task, grids in stored.grids.items()
-        for number, grid in enumerate(grids)
-        for name, field in _layout(task)[1].items()
-    }
-    facts = {name: value for name, value in vars(stored).items() if name not in ("signatures", "grids", "site")}
-    if isinstance(stored.signatures, Tensor):
-        version, tensors["signature"] = "1", stored.signatures
-    else:
-        version, facts["signatures"] = "2", list(map(str, stored.signatures))
-    if stored.site != RESIDUAL:  # a reader of version 2 must refuse these, and can still read the others
-        version, facts["site"] = "3", stored.site
-    write_tensors(path, _FORMAT, version, tensors, {"facts": json.dumps(facts)})
-
-
-def read_probes(path: str | os.PathLike[str]) -> StoredProbes:
-    """`path` is the file, or the folder of a report."""
-    path = Path(path, PROBES_FILE) if os.path.isdir(path) else Path(path)
-    if not path.is_file():
-        raise InputError(f"cannot read {path}: no such file")
-    otherwise = f"does not hold probes; `lingprobe probe` writes them to {PROBES_FILE}"
-    tensors, metadata = read_tensors(path, _FORMAT, _NEWEST_VERSION, otherwise)
-    try:
-        facts = json.loads(metadata["facts"])
-        cells = [[Cell(*cell) for cell in grid] for grid in facts.pop("cells")]
-        grids = {task: [_read_grid(tensors, task, number) for number in range(len(cells))] for task in facts["classes"]}
-        is_first = metadata["format_version"] == "1"
-        signatures = tensors["signature"] if is_first else Signatures(*map(Signature.parse, facts.pop("signatures")))
-        return StoredProbes(signatures=signatures, cells=cells, grids=grids, **facts)
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged: {error}") from error
-
-
-def _read_grid(tensors: dict[str, Tensor], task: str, number: int) -> ProbeGrid | TreeProbes:
-    kind, fields = _layout(task)
-    return kind(**{field: tensors[f"{task}/{number}/{name}"] for name, field in fields.items()})
-
-
-def _layout(task: str) -> tuple[type[ProbeGrid | TreeProbes], dict[str, str]]:
-    return (TreeProbes, _TREE_FIELDS) if task == TreeTask.name else (ProbeGrid, _LINEAR_FIELDS)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from lingprobe.data.text_files import read_entries, tidy
+from lingprobe.defaults import TEXT_TASK
 from lingprobe.utils.errors import InputError, require_choice
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from lingprobe.models.tokenization import RowSource
     from lingprobe.probing.statistics import Bootstrap
 
-TEXT_TASK = "label"  # the one whose rows are the whole texts of a labelled file
 _FEATURE_TASK = re.compile(r"feat:[A-Za-z0-9]+(\[[a-z0-9]+\])?")
 
 _MAX_DEPTH = 15
@@ -193,7 +193,6 @@ TASKS: dict[str, Callable[[str, Rows, Rows, TaskOptions, int], Task]] = {
     "valence": Labels("Whether a listed word is positive or negative.", _valence),
     "deprel": Labels("Each word's relation to its head.", _column("deprel")),
     "xpos": Labels("Each word's language-specific tag.", _column("xpos")),
-    TEXT_TASK: Labels("Each text's label.", _column("label"), has_control_task=False),  # no text recurs as a type does
     "structure": _structure,
     "feat:NAME": _feature,
 }
@@ -208,7 +207,12 @@ def require_tasks(names: Sequence[str]) -> None:
     if not names:
         raise InputError(f"no task given; choose from {', '.join(TASKS)}")
     for name in names:
-        require_choice("task", _entry(name), TASKS)
+        require_choice("task", TEXT_TASK if is_column_task(name) else _entry(name), [*TASKS, TEXT_TASK])
+
+
+def is_column_task(name: str) -> bool:
+    """One of a user's table, which columns.py builds."""
+    return name == TEXT_TASK or str(name).startswith(("label:", "label@", "target:"))
 
 
 def _entry(name: str) -> str:

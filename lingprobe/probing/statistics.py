@@ -19,20 +19,28 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 ERROR_RATE = 0.05
+_NEGATIVES_PER_FALSE_ALARM = 100
+_WEIGHTS_AT_ONCE = 2**17  # so that they stay in cache
 _RANKS_AT_ONCE = 2**18  # each takes about 130 bytes
 
 
 class Bootstrap:
-    """Rows are described by `sentences`, [rows], which count from 0 within the test text."""
+    """Rows are described by `sentences`, [rows], which count from 0 within the test text.
 
-    def __init__(self, sentences: int, resamples: int, seed: int) -> None:
+    Where that holds several sets, `sentences` has the size of each, and each is resampled as if it were alone.
+    """
+
+    def __init__(self, sentences: int | Sequence[int], resamples: int, seed: int) -> None:
+        sizes = [sentences] if isinstance(sentences, int) else list(sentences)
         # A byte for each count: the chance that a sentence is drawn 256 times is below 1 in 256 factorial.
-        self._counts = torch.zeros(sentences, 1 + resamples, dtype=torch.uint8, device=HOST)
+        self._counts = torch.zeros(sum(sizes), 1 + resamples, dtype=torch.uint8, device=HOST)
         self._counts[:, 0] = 1
-        self._step, random = max(piece_size(HOST) // (1 + resamples), 1), torch.Generator().manual_seed(seed)
-        for part in self._counts.split(self._step):
-            drawn = torch.randint(sentences, (len(part), resamples), generator=random, device=HOST)
-            self._counts[:, 1:].scatter_add_(0, drawn, torch.ones_like(drawn, dtype=torch.uint8))
+        self._step = max(piece_size(HOST) // (1 + resamples), 1)
+        for counts in filter(len, self._counts.split(sizes)):
+            random = torch.Generator().manual_seed(seed)
+            for part in counts.split(self._step):
+                drawn = torch.randint(len(counts), (len(part), resamples), generator=random, device=HOST)
+                counts[:, 1:].scatter_add_(0, drawn, torch.ones_like(drawn, dtype=torch.uint8))
 
     def sums(self, values: Tensor, sentences: Tensor) -> Tensor:
         """The draws of the sum of `values`, [rows, cells]."""
@@ -75,19 +83,46 @@ class Bootstrap:
             draws.append(correlation + (shifts - shifts[:1]))
         return torch.cat(draws, dim=1).clamp_(-1, 1)
 
-    def p_values(self, chance: Tensor, draws: Tensor) -> Tensor:
+    def roc(self, scores: Tensor, truth: Tensor, sentences: Tensor) -> tuple[Tensor, Tensor]:
+        """AUROC, in which a tie counts half, and the best recall with at most 1% of the negatives let through.
+
+        `scores` is [rows, cells], and `truth` is 1 for a positive row and 0 for a negative one. Both are NaN for a
+        resample that lacks a class. The rows are sorted once, and a resample only weights them.
+        """
+        (negatives, order), positives = scores[truth == 0].T.contiguous().neg_().sort(), scores[truth == 1].T.neg()
+        # For each positive row, how many negative ones score above it, and how many at least as high.
+        above, reach = (torch.searchsorted(negatives, positives.contiguous(), right=right) for right in (False, True))
+        areas, recalls = torch.zeros(2, scores.shape[1], self._counts.shape[1], dtype=torch.float64, device=HOST)
+        step, sides = max(_WEIGHTS_AT_ONCE // len(truth), 1), (sentences[truth == 0], sentences[truth == 1])
+        for first in range(0, self._counts.shape[1], step):
+            draws = slice(first, first + step)
+            against, weights = (self._counts[own, draws].float() for own in sides)
+            totals, found = against.sum(0), weights.sum(0).double()
+            running = against.new_zeros(len(against) + 1, against.shape[1])
+            for cell, (own_order, own_above, own_reach) in enumerate(zip(order, above, reach, strict=True)):
+                torch.cumsum(against.index_select(0, own_order), 0, out=running[1:])
+                passed = running.index_select(0, own_reach)
+                areas[cell, draws] = running.index_select(0, own_above).add_(passed).mul_(weights).sum(0)
+                recalls[cell, draws] = passed.le_((totals / _NEGATIVES_PER_FALSE_ALARM).floor()).mul_(weights).sum(0)
+            areas[:, draws] = 1 - areas[:, draws] / (2 * found * totals)
+            recalls[:, draws] /= found.where(totals > 0, torch.nan)
+        return areas.T.clamp(0, 1), recalls.T
+
+    def p_values(self, chance: Tensor, draws: Tensor, sentences: int | None = None) -> Tensor:
         """For each cell, against the hypothesis that it does no better than `chance`, corrected for their number.
 
         Westfall and Young's method: a cell's standardised lead is compared with the largest that luck gives any cell.
+        `sentences` counts those of the scored set, if there are several.
         """
+        count = sentences or len(self._counts)
         lead = draws[0] - chance[0]
         noise = (draws[1:] - chance[1:] - lead).nan_to_num(0.0)
         variance = noise.square().mean(0)
         # A few sentences can agree by luck. Measuring their spread from 0, not from their mean, allows for that.
-        evidence = lead / (variance + lead.square() / len(self._counts)).sqrt()
+        evidence = lead / (variance + lead.square() / count).sqrt()
         largest = (noise / variance.sqrt().clamp_min(1e-12)).amax(1, keepdim=True)
         # A lead that no resample changes is no evidence, and two sentences have too few resamples to compare with.
-        stands_out = (largest < evidence) & (variance > 1e-24) & (len(self._counts) > 2)
+        stands_out = (largest < evidence) & (variance > 1e-24) & (count > 2)
         return (1 + (~stands_out).sum(0).double()) / len(draws)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lingprobe import defaults
 from lingprobe.activations.loader import ActivationLoader
-from lingprobe.linear.grid import SolverSettings
+from lingprobe.linear.grid import GramCache, SolverSettings
 from lingprobe.models.capture import HookPoint, hook_points
 from lingprobe.models.interventions import Head
 from lingprobe.models.loading import LanguageModel
@@ -68,18 +68,13 @@ class StudyConfig:
 
     def layers_of(self, spec: ModelSpec) -> list[int]:
         """With layer 0, which the gains are measured from, if the site has one. Refuses what the model lacks."""
-        blocks, site = len(spec.blocks), SITES[self.site]
-        if spec.heads_are_slices and self.site != RESIDUAL:
-            raise InputError(f"a slot-stack model is read only at its slots, not at the site {self.site}")
-        site.width(spec)
-        if spec.why_no_heads and (self.heads or self.ablated or self.patched or self.sweep):
-            raise InputError(f"{spec.why_no_heads}, so only its layers can be probed, with --no-heads")
-        for layer in self.layers or ():
-            if layer not in range(blocks + 1):
-                raise InputError(f"there is no layer {layer!r}: the model has layers 0 to {blocks}")
-        asked = range(blocks + 1) if self.layers is None else sorted({0, *map(int, self.layers)})
-        if not (layers := [layer for layer in asked if layer >= site.first_layer]):
-            raise InputError(f"the site {self.site} has no layer 0; probe a layer from 1 to {blocks}")
+        blocks, asked = len(spec.blocks), None if self.layers is None else list(self.layers)
+        if asked is not None and not SITES[self.site].first_layer:
+            asked.append(0)
+        elif asked and any(asked):
+            asked = [layer for layer in asked if layer != 0]
+        with_heads = bool(self.heads or self.ablated or self.patched or self.sweep)
+        layers = sorted(readable_layers(spec, self.site, asked, with_heads))
         for head in self.ablated + self.patched:
             if not (1 <= head.layer <= blocks and 1 <= head.head <= spec.heads):
                 raise InputError(
@@ -104,6 +99,24 @@ class StudyConfig:
     def ablated_layers(self, layers: list[int]) -> list[int]:
         """Those that the ablated heads can change."""
         return [layer for layer in layers if self.ablated and layer >= self.ablated[0].layer]
+
+
+def readable_layers(spec: ModelSpec, site: str, asked: Sequence[int] | None, with_heads: bool) -> list[int]:
+    """Each of those asked for once, or all that the site has. Refuses what the model lacks."""
+    blocks, first = len(spec.blocks), SITES[site].first_layer
+    if spec.heads_are_slices and site != RESIDUAL:
+        raise InputError(f"a slot-stack model is read only at its slots, not at the site {site}")
+    SITES[site].width(spec)
+    if spec.why_no_heads and with_heads:
+        raise InputError(f"{spec.why_no_heads}, so only its layers can be probed, with --no-heads")
+    for layer in asked or ():
+        if layer not in range(blocks + 1):
+            raise InputError(f"there is no layer {layer!r}: the model has layers 0 to {blocks}")
+    layers = list(range(first, blocks + 1)) if asked is None else list(dict.fromkeys(map(int, asked)))
+    if min(layers, default=-1) < first:
+        problem = f"the site {site} has no layer 0" if first else "no layer was asked for"
+        raise InputError(f"{problem}; probe a layer from {first} to {blocks}")
+    return layers
 
 
 class Extraction(NamedTuple):
@@ -159,8 +172,9 @@ class Study:
         def use(group: list[HookPoint], values: Tensor) -> None:
             on_host.extend(group if values.device != loader.device else ())
             for grid in _grids_of(group, values, spec, self.config.heads):
+                shared = grid._replace(grams=GramCache())
                 for task, own, done in zip(self.tasks, found, finished, strict=True):
-                    probe_unfinished(task, grid, own, done)
+                    probe_unfinished(task, shared, own, done)
 
         try:
             with loader.open_store(extraction.model, points, extraction.edit_key) as store:
@@ -204,10 +218,10 @@ class Study:
 
     def probe(self, task: Any, grid: Grid, like: Fit | None = None) -> Fit:
         """With `like`, each cell takes the penalty that it has there."""
-        (values, cells), split, settings = grid, self.dataset.training_rows, self.settings_for(grid.values)
+        (values, cells, grams), split, settings = grid, self.dataset.training_rows, self.settings_for(grid.values)
         penalties = () if like is None else (like.probes.l2.to(values.device),)
         self.loader.trim_heap()
-        fitted = task.fit(values[:split], replace(settings, validate=like is None), *penalties)
+        fitted = task.fit(values[:split], replace(settings, validate=like is None, grams=grams), *penalties)
         self.loader.trim_heap()
         if isinstance(task, RowTask):  # one wait for the device in place of two
             predicted = task.predict(fitted, values[split:], settings.backend)
@@ -241,6 +255,7 @@ class Grid(NamedTuple):
 
     values: Tensor  # [rows, cells, width]
     cells: list[Cell]
+    grams: GramCache | None = None  # which the tasks share
 
     @property
     def of_layers(self) -> bool:
@@ -252,7 +267,7 @@ class Grid(NamedTuple):
         for keep, run in groupby(self.cells, wanted):
             cells = list(run)
             if keep:
-                yield Grid(self.values[:, start : start + len(cells)], cells)
+                yield Grid(self.values[:, start : start + len(cells)], cells, self.grams)
             start += len(cells)
 
 
@@ -281,13 +296,8 @@ class Fitted(NamedTuple):
 
     @classmethod
     def of(cls, task: Task, fits: Sequence[Fit]) -> Fitted:
-        probes, outcome = [], in_order([fit.outcome for fit in fits])
-        for of_heads in (False, True):
-            if own := [fit for fit in fits if _is_head(fit.outcome.cells[0]) == of_heads]:
-                cells = [cell for fit in own for cell in fit.outcome.cells]
-                order = torch.tensor(sorted(range(len(cells)), key=cells.__getitem__), device=HOST)
-                probes.append(type(own[0].probes).join([fit.probes for fit in own]).select(order))
-        return cls(task, probes, outcome)
+        probes = by_grid([(fit.outcome.cells, fit.probes) for fit in fits])
+        return cls(task, probes, in_order([fit.outcome for fit in fits]))
 
     @property
     def cells(self) -> list[list[Cell]]:
@@ -298,6 +308,17 @@ class Fitted(NamedTuple):
         """The probes of these whole layers, which may repeat."""
         places = torch.tensor([self.outcome.cells.index(Cell(layer)) for layer in layers], device=HOST)
         return self.probes[0].select(places).to(device)
+
+
+def by_grid(parts: Sequence[tuple[list[Cell], Any]]) -> list[Any]:
+    """Records of some cells each, joined in order: one of the layers, then one of any heads."""
+    grids = []
+    for of_heads in (False, True):
+        if own := [(cells, record) for cells, record in parts if _is_head(cells[0]) == of_heads]:
+            cells, records = [cell for part, _ in own for cell in part], [record for _, record in own]
+            order = torch.tensor(sorted(range(len(cells)), key=cells.__getitem__), device=HOST)
+            grids.append(type(records[0]).join(records).select(order))
+    return grids
 
 
 def in_order(parts: Sequence[Outcome]) -> Outcome:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lingprobe.data.labelled import listed
+from lingprobe.data.tables import listed
 from lingprobe.linear.grid import Features, ProbeGrid, SolverSettings
 from lingprobe.linear.ridge import fit_ridge
 from lingprobe.linear.softmax import fit_softmax
 from lingprobe.models.tokenization import RowSource
 from lingprobe.probing.dataset import text_numbers
-from lingprobe.probing.registry import TEXT_TASK, Draws, Labels, Rows, TaskOptions, UnfitTask
+from lingprobe.probing.registry import Draws, Labels, Rows, TaskOptions, UnfitTask
 from lingprobe.probing.statistics import Bootstrap
 from lingprobe_kernels import HOST
 
@@ -27,8 +28,8 @@ _MAX_POSITION = 50
 # A baseline is a table from one fact about a row to its label.
 Key = Callable[[RowSource], Hashable]
 _BASELINES: dict[str, Key] = {"majority": lambda source: None, "lookup": lambda source: source.type}
-_WORD_BASELINES = _BASELINES | {"position": lambda source: min(source.position, _MAX_POSITION)}
-_TEXT_BASELINES = _BASELINES | {"length": lambda source: min(len(source.word.form.split()), _MAX_POSITION)}
+WORD_BASELINES = _BASELINES | {"position": lambda source: min(source.position, _MAX_POSITION)}
+TEXT_BASELINES = _BASELINES | {"length": lambda source: min(len(source.word.form.split()), _MAX_POSITION)}
 
 
 def build_row_task(name: str, rule: Labels, train: Rows, test: Rows, options: TaskOptions) -> RowTask:
@@ -37,26 +38,40 @@ def build_row_task(name: str, rule: Labels, train: Rows, test: Rows, options: Ta
         {row: label for row, source in enumerate(part) if (label := label_of(source)) is not None}
         for part in (train, test)
     )
+    task = rows_task(name, train, train_labels, test, test_labels)
+    return replace(task, description=rule.description, has_control_task=rule.has_control_task)
+
+
+def rows_task(
+    name: str,
+    train: Rows,
+    train_labels: Mapping[int, Any],
+    test: Rows,
+    test_labels: Mapping[int, Any],
+    in_order: Callable[[list[str]], list[str]] = sorted,
+) -> RowTask:
+    """From the labels of some rows: strings for classes, or numbers."""
     require_enough_rows(len(train_labels), len(test_labels), len({train[row].text_number for row in train_labels}))
-    seen = sorted(set(train_labels.values()))
+    seen, tested = set(train_labels.values()), set(test_labels.values())
     if len(seen) < 2:
-        raise UnfitTask(f"its training rows have only one class or value, {seen[0]!r}")
-    classes = [label for label in seen if isinstance(label, str)]
-    unseen = sorted(set(test_labels.values()) - set(seen))
-    if classes and len(unseen) == len(set(test_labels.values())):
-        raise UnfitTask(f"no test label occurs in training, which has {listed(classes)}; the test has {listed(unseen)}")
-    numbers = {label: number for number, label in enumerate(unseen + seen, start=-len(unseen))}
+        raise UnfitTask(f"its training rows have only one class or value, {seen.pop()!r}")
+    classes = in_order([label for label in seen if isinstance(label, str)])
+    if classes and not seen & tested:
+        unseen = listed(sorted(tested))
+        raise UnfitTask(f"no test label occurs in training, which has {listed(classes)}; the test has {unseen}")
+    parts = examples_of(train, train_labels, classes), examples_of(test, test_labels, classes)
+    return RowTask(name, classes, *parts, "", False)
 
-    def examples(part: Sequence[RowSource], labels: dict[int, str | float]) -> Examples:
-        if classes:
-            targets = torch.tensor([numbers[label] for label in labels.values()], device=HOST)
-        else:
-            targets = torch.tensor(list(labels.values()), dtype=torch.float64, device=HOST)[:, None]
-        rows = torch.tensor(list(labels), device=HOST)
-        return Examples(rows, text_numbers(part)[rows], targets, [part[row] for row in labels])
 
-    parts = examples(train, train_labels), examples(test, test_labels)
-    return RowTask(name, classes, *parts, rule.description, rule.has_control_task)
+def examples_of(part: Rows, labels: Mapping[int, Any], classes: list[str]) -> Examples:
+    if classes:
+        unseen = sorted(set(labels.values()) - set(classes))
+        numbers = {label: number for number, label in enumerate(unseen + classes, start=-len(unseen))}
+        targets = torch.tensor([numbers[label] for label in labels.values()], device=HOST)
+    else:
+        targets = torch.tensor(list(labels.values()), dtype=torch.float64, device=HOST)[:, None]
+    rows = torch.tensor(list(labels), dtype=torch.long, device=HOST)
+    return Examples(rows, text_numbers(part)[rows], targets, [part[row] for row in labels])
 
 
 def require_enough_rows(train: int, test: int, training_sentences: int) -> None:
@@ -139,8 +154,25 @@ class RowTask:
         return next(iter(self.measure(constant.expand_as(truth)[:, None], bootstrap).values()))
 
     def baselines(self, bootstrap: Bootstrap) -> dict[str, Draws]:
-        keys = _TEXT_BASELINES if self.name == TEXT_TASK else _WORD_BASELINES
-        return {name: self.measure(_predict_by_key(self, key)[:, None], bootstrap) for name, key in keys.items()}
+        answers = {name: self._answers(self.by_key(key)) for name, key in WORD_BASELINES.items()}
+        return {name: self.measure(own[:, None], bootstrap) for name, own in answers.items()}
+
+    def by_key(self, key: Key) -> Tensor:
+        """Each class's share, or the mean value, of the training rows with a test row's key; of all, for a new key."""
+        slots: dict[Hashable, int] = {}
+        train = torch.tensor([slots.setdefault(key(source), len(slots)) for source in self.train.sources], device=HOST)
+        test = torch.tensor([slots.get(key(source), len(slots)) for source in self.test.sources], device=HOST)
+        targets = self.train.targets
+        if classes := len(self.classes):
+            counts = (train * classes + targets).bincount(minlength=(len(slots) + 1) * classes)
+            # Shares below 1 decide only ties and new keys.
+            counts = counts.view(-1, classes) + targets.bincount().double() / (len(targets) + 1)
+            return (counts / counts.sum(1, keepdim=True))[test]
+        means = train.bincount(targets[:, 0]) / train.bincount()
+        return torch.cat([means, targets.mean(0)])[test, None]
+
+    def _answers(self, shares: Tensor) -> Tensor:
+        return shares.argmax(1) if self.classes else shares
 
     def ceiling(self, kinds: Tensor, bootstrap: Bootstrap) -> Draws:
         """The best answers for the main metric need not be the best for the others, which are left out."""
@@ -158,21 +190,6 @@ class RowTask:
             return replace(examples, targets=self.train.targets[[label_rows[own.type] for own in examples.sources]])
 
         return replace(self, train=relabelled(self.train), test=relabelled(self.test))
-
-
-def _predict_by_key(task: RowTask, key: Key) -> Tensor:
-    """The commonest class, or the mean value, of the training rows with the same key; of all, for a new key."""
-    slots: dict[Hashable, int] = {}
-    train = torch.tensor([slots.setdefault(key(source), len(slots)) for source in task.train.sources], device=HOST)
-    test = torch.tensor([slots.get(key(source), len(slots)) for source in task.test.sources], device=HOST)
-    targets = task.train.targets
-    if classes := len(task.classes):
-        counts = (train * classes + targets).bincount(minlength=(len(slots) + 1) * classes)
-        # Shares below 1 decide only ties and new keys.
-        overall = targets.bincount().double() / (len(targets) + 1)
-        return (counts.view(-1, classes) + overall).argmax(1)[test]
-    means = train.bincount(targets[:, 0]) / train.bincount()
-    return torch.cat([means, targets.mean(0)])[test, None]
 
 
 def _best_answers(task: RowTask, kinds: Tensor) -> Tensor:

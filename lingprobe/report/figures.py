@@ -4,7 +4,7 @@ import io
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy
@@ -17,9 +17,11 @@ from lingprobe.probing.causal import SWEEP
 from lingprobe.probing.structure import ExampleTree
 from lingprobe.report import MAKER
 from lingprobe.report.tables import (
+    BELOW_CHANCE,
     baseline_rows,
     best_heads,
     change_reach,
+    conditions,
     estimate,
     head_grid,
     head_rows,
@@ -40,11 +42,14 @@ _INSET, _LABEL_HEIGHT, _MAX_LAYER_TICKS = 10, 14, 14
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _CURVE_COLOURS = {
     "random-projection": "#009e73",
+    "mean-difference": "#3f9bd0",
     "random-weights": "#b25c8d",
     "control-task": "#b87a00",
     "ablate": "#d55e00",
     "probe": "#0072b2",
 }
+_TRANSFER_COLOURS = ("#d55e00", "#007a5a", "#8a4fbf", "#b87a00", "#b25c8d", "#3a4450")
+_MAX_NAME_LENGTH = 18
 _BASELINE_COLOUR = "#66707c"
 
 _MAX_COLUMNS_WITH_NUMBERS, _MAX_LAYERS_WITH_NUMBERS = 12, 24
@@ -82,7 +87,7 @@ def heatmap_png(rows: DataFrame, model: str) -> bytes:
     for axis in axes[bool(probed) :]:
         axis.set_xlabel("head")
     baselines = ", ".join(f"{name} {value:z.2f}" for name, value in baseline_rows(rows)["value"].items())
-    figure.suptitle(f"{rows['task'].iloc[0]}: {printable(model)}\n{baselines}", parse_math=False, size=11)
+    figure.suptitle(printable(f"{rows['task'].iloc[0]}: {model}") + f"\n{baselines}", parse_math=False, size=11)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=120, metadata={"Software": MAKER})
     return picture.getvalue()
@@ -158,7 +163,7 @@ def layer_curves(rows: DataFrame) -> Curves | None:
     if (probed := layer_rows(rows)).empty:
         return None
     kinds = rows["condition"].str.partition(":")[0]
-    drawn = rows[kinds.isin(_CURVE_COLOURS) | rows["layer"].isna()]
+    drawn = rows[kinds.isin([*_CURVE_COLOURS, "transfer"]) | rows["layer"].isna()]
     highest = min(drawn["high"].max() + 1e-3, 1)  # no main metric exceeds 1
     ticks = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(min(drawn["low"].min(), highest - 0.01), highest)
     layers = list(probed.index)
@@ -170,17 +175,21 @@ def layer_curves(rows: DataFrame) -> Curves | None:
         return float(numpy.interp(value, [ticks[0], ticks[-1]], [_BOX.bottom, _BOX.top]))
 
     def point(across: float, row: DataFrame, name: str) -> Point:
-        return Point(across, y(row["value"]), y(row["low"]), y(row["high"]), f"{name}: {estimate(row)}")
+        tip = f"{name}: {estimate(row)}" + f", {BELOW_CHANCE}" * (row["below_chance"] is True)
+        return Point(across, y(row["value"]), y(row["low"]), y(row["high"]), tip)
 
     lines = [
         Line(name, _BASELINE_COLOUR, [point(float(end), row, name) for end in (_BOX.left, _BOX.right)], True)
         for name, row in baseline_rows(rows).iterrows()
     ]
+    others = zip(conditions(rows, "transfer"), cycle(_TRANSFER_COLOURS), strict=False)
+    curves = [(condition, condition.replace("transfer:", "on ", 1), colour) for condition, colour in others]
     for kind, colour in _CURVE_COLOURS.items():
-        for condition in rows.loc[kinds == kind, "condition"].unique():
-            name = "ablated" if kind == "ablate" else kind.replace("-", " ")
-            points = [point(x(k), row, f"{name}, layer {k}") for k, row in layer_rows(rows, condition).iterrows()]
-            lines.append(Line(name, colour, points, False))
+        name = "ablated" if kind == "ablate" else kind.replace("-", " ")
+        curves += [(condition, name, colour) for condition in rows.loc[kinds == kind, "condition"].unique()]
+    for condition, name, colour in curves:
+        points = [point(x(k), row, f"{name}, layer {k}") for k, row in layer_rows(rows, condition).iterrows()]
+        lines.append(Line(_shortened(name, _MAX_NAME_LENGTH), colour, points, False))
     step = layers[-1] // _MAX_LAYER_TICKS + 1
     x_ticks = [(x(layer), layer) for layer in range(0, layers[-1] + 1, step)]
     y_ticks = [(y(tick), number(tick, metric).rstrip("0").rstrip(".")) for tick in ticks]
@@ -200,7 +209,7 @@ class Tile(NamedTuple):
     tip: str
     colour: str
     dark: bool
-    unsure: bool
+    marked: bool  # as unsure in a grid of heads, and as below chance in a matrix
     best: bool = False
 
 
@@ -270,6 +279,33 @@ def _tile_grid(
     return TileGrid(metric_name(metric), sorted(map(int, heads["head"].unique())), dict(tiles), scale, ends)
 
 
+class Matrix(NamedTuple):
+    """Training sets down and test sets across, in colour."""
+
+    task: str
+    metric: str
+    columns: list[str]
+    tiles: dict[str, list[Tile]]
+    scale: list[str]
+    levels: tuple[str, str, str]  # the lowest, chance and the highest
+
+
+def transfer_tiles(task: str, lines: DataFrame, chance: float) -> Matrix:
+    """`lines` are from `matrix_rows`. The colours are fixed: chance is white, above it blue, and below it red."""
+    metric, colours = lines["metric"].iloc[0], colormaps["RdBu"].with_extremes(bad="white")
+    levels = -1.0 if metric == "spearman" else 0.0, chance, 1.0
+    tiles: defaultdict[str, list[Tile]] = defaultdict(list)
+    for _, row in lines.iterrows():
+        colour = colours(numpy.interp(row["value"], levels, (0, 0.5, 1)))
+        tile = Tile(
+            number(row["value"], metric), estimate(row), to_hex(colour), is_dark(colour), row["below_chance"] is True
+        )
+        tiles[f"{row['trained']}, layer {row['layer']}"].append(tile)
+    low, middle, high = (number(level, metric) for level in levels)
+    scale = [to_hex(colours(place)) for place in numpy.linspace(0, 1, 9)]
+    return Matrix(task, metric_name(metric), list(lines["tested"].unique()), dict(tiles), scale, (low, middle, high))
+
+
 class Arc(NamedTuple):
     start: float
     end: float
@@ -290,7 +326,7 @@ class TreeDrawing(NamedTuple):
 
 def tree_drawing(tree: ExampleTree) -> TreeDrawing:
     """A sentence with its gold edges as arcs above, and the predicted ones below."""
-    words = [word if len(word) <= _MAX_WORD_LENGTH else word[: _MAX_WORD_LENGTH - 1] + "…" for word in tree.words]
+    words = [_shortened(word, _MAX_WORD_LENGTH) for word in tree.words]
     widths = [_GAP + _CHARACTER_WIDTH * _display_width(word) for word in words]
     centres = [end - width / 2 for end, width in zip(accumulate(widths), widths, strict=True)]
     above, below = _arc_levels(tree.gold), _arc_levels(tree.predicted)
@@ -311,6 +347,10 @@ def _arc_levels(edges: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
     for low, high in sorted(edges, key=lambda edge: edge[1] - edge[0]):
         levels[low, high] = 1 + max((level for (a, b), level in levels.items() if a < high and low < b), default=0)
     return levels
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
 
 
 def _display_width(word: str) -> int:

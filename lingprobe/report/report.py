@@ -20,21 +20,24 @@ from pandas import DataFrame
 from rich.console import Console
 
 from lingprobe import __version__, defaults
+from lingprobe.data.tables import is_path, named_sets
 from lingprobe.models.identity import Signatures
 from lingprobe.models.interventions import parse_heads
 from lingprobe.probing.causal import LOSS_TASK, SWEEP
 from lingprobe.probing.pipeline import StudyResults
-from lingprobe.probing.probes import PROBES_FILE
+from lingprobe.probing.probe_files import PROBES_FILE
 from lingprobe.probing.structure import ExampleTree, TreeTask
 from lingprobe.report import MAKER, fragment, machine_line, spelled, terminal, whole_page
 from lingprobe.report.figures import (
     Curves,
+    Matrix,
     TileGrid,
     TreeDrawing,
     heatmap_png,
     layer_curves,
     score_grid,
     sweep_grid,
+    transfer_tiles,
     tree_drawing,
 )
 from lingprobe.report.tables import (
@@ -44,6 +47,7 @@ from lingprobe.report.tables import (
     best_head_sections,
     best_heads,
     best_layer,
+    chance_level,
     control_sections,
     head_grid,
     layer_sections,
@@ -56,6 +60,14 @@ from lingprobe.report.tables import (
     summary,
     unconverged,
 )
+from lingprobe.report.transfer import (
+    Tasks,
+    below_chance_notes,
+    by_layer_sections,
+    families,
+    matrix_rows,
+    transfer_matrix,
+)
 from lingprobe.utils.errors import InputError, require_choice
 from lingprobe.utils.files import require_writable, staged, write_whole
 
@@ -67,6 +79,7 @@ _START_BYTES = 2**22
 
 _LOSS_DESCRIPTION = "The model's own loss in predicting the test text's next token."
 _PACKAGES = ("torch", "transformers", "triton", "numba", "numpy", "spacy")
+_SETS, _STAND_IN = ("data", "test", "transfer"), "TABLE.parquet"
 _WITHOUT_EFFECT_ON_SCORES = ("out", "progress", "distributed", "memory", "cache")
 
 
@@ -92,13 +105,14 @@ class Report:
             self.settings = settings | {"model": model, "signature": self._signature}
         self.table = results_table(results)
         self.versions, self._checksums = versions(settings["device"]), checksums(settings)
-        self.probes, self._trees = results.probes, results.trees
+        self.probes, self._trees, self._columns = results.probes, results.trees, results.columns
         self._descriptions = results.descriptions | {LOSS_TASK: _LOSS_DESCRIPTION}
         self.skipped = results.skipped
         self.words_without_tokens = results.words_without_tokens
         self.notes = results.notes + [f"{task} was skipped: {reason}" for task, reason in self.skipped.items()]
         if self.words_without_tokens:
             self.notes.append(f"Words left out because they got no token of their own: {self.words_without_tokens:,}")
+        self.notes += below_chance_notes(self.table, self._columns)
         if unfinished := unconverged(self.table):
             self.notes.append(f"{unfinished} probes did not converge, and may score too low; see results.csv")
 
@@ -109,9 +123,10 @@ class Report:
         checked = self.settings | {"signature": self._signature} | ({"model": "MODEL"} if self._was_in_memory else {})
         machine = {name: spelled(self.settings[name]) for name in ("device", "dtype")}
         run = {"command": command_parts(checked), "was_in_memory": self._was_in_memory}
+        run["tables_in_memory"] = not all(map(is_path, _all_sets(self.settings)))
         run["versions"] = {"back end": self.backend} | machine | self.versions
         facts = {"model": self._title, "corpus": self.corpus, "notes": self.notes, "checksums": self._checksums}
-        return probe_fragment(self.table, self._descriptions, self._trees, **facts, **run)
+        return probe_fragment(self.table, self._descriptions, self._trees, self._columns, **facts, **run)
 
     def grid(self, task: str) -> DataFrame:
         """The heads' accuracy, R² or UUAS, with layers down and heads across."""
@@ -122,6 +137,15 @@ class Report:
         if (grid := head_grid(self._rows(task), SWEEP, "change")).empty:
             raise InputError('the causal grid comes from ablate="all"')
         return grid
+
+    def transfer(self, layer: int | None = None, metric: str | None = None, task: str | None = None) -> DataFrame:
+        """Each training set's probe, down, scored on each set, across. On its own set it has the test rows' score.
+
+        `metric` is "auroc" for two classes, "balanced_accuracy" for more and "spearman" for numbers, unless given.
+        Without `layer`, each probe is of its best layer on held-out training rows; `attrs["layers"]` says which.
+        With several columns, `task` picks one, such as "label:COLUMN"; without it, there is a row for every task.
+        """
+        return transfer_matrix(self.table, self._columns, layer, metric, task)
 
     def best_heads(self, task: str) -> DataFrame:
         """The heads with their test scores, the best on held-out training rows first."""
@@ -137,7 +161,8 @@ class Report:
         With `full`, every layer's scores and the grids of heads come first.
         """
         machine = machine_line(self.backend, self.settings["device"], self.settings["dtype"])
-        terminal.show(console or Console(), f"{self._title} on {self.corpus}", machine, self.table, self.notes, full)
+        title = f"{self._title} on {self.corpus}"
+        terminal.show(console or Console(), title, machine, self.table, self._columns, self.notes, full)
 
     def save(self, folder: str | Path) -> None:
         """Write results.csv, report.html, probes.safetensors and a heatmap, TASK.png, for each task."""
@@ -156,7 +181,11 @@ class Report:
 
 
 def picture_name(task: str) -> str:
-    return f"{task.replace(':', '-')}.png"  # Windows allows no colon in a file's name
+    """Windows allows no colon in a file's name. A column's name may hold anything, and must still get its own file."""
+    plain = re.sub(r"[^\w@.\[\]-]", "_", spelling := task.replace(":", "-"))[:60]
+    return (
+        f"{plain}.png" if plain == spelling else f"{plain}-{hashlib.sha256(ascii(task).encode()).hexdigest()[:6]}.png"
+    )
 
 
 def require_report_folder(folder: Path, tasks: Iterable[str]) -> None:
@@ -196,7 +225,13 @@ def _options(name: str, value: Any) -> Iterator[list[str]]:
         yield from [] if value else [["--no-heads"]]
     elif isinstance(value, bool | None):
         yield from [[flag]] if value else []
-    elif name == "valence":
+    elif name in _SETS:
+        files = {key: os.fspath(own) if is_path(own) else _STAND_IN for key, own in named_sets(value, name).items()}
+        words = [file if Path(file).stem == key else f"{key}={file}" for key, file in files.items()]
+        yield from [[flag, *words]] if words else []
+    elif name == "role" and value == defaults.ROLE:
+        return
+    elif name == "valence" or (name.endswith("_column") and not isinstance(value, str | int)):
         yield [flag, *map(str, value)]
     elif name == "layers":
         yield [flag, ",".join(str(int(layer)) for layer in value) or "0"]
@@ -215,10 +250,14 @@ def versions(device: Any) -> dict[str, str]:
     return found | {"machine": f"{platform.system()} {platform.machine()}{gpu}"}
 
 
+def _all_sets(settings: Mapping[str, Any]) -> list[Any]:
+    return [own for name in _SETS for own in named_sets(settings[name], name).values()]
+
+
 def checksums(settings: Mapping[str, Any]) -> dict[str, str]:
     """The SHA-256 of each file of text. A pipe cannot be read again, and has none."""
     found = {}
-    for path in filter(None, (settings["data"], settings["test"], *(settings["valence"] or ()))):
+    for path in filter(is_path, (*_all_sets(settings), *(settings["valence"] or ()))):
         if Path(path).is_file():
             with Path(path).open("rb") as file:
                 found[str(path)] = hashlib.file_digest(file, "sha256").hexdigest()
@@ -229,7 +268,7 @@ class TaskView(NamedTuple):
     name: str
     question: str
     sizes: tuple[int, int] | None
-    curves: Curves | None
+    curves: list[Curves]
     heads: TileGrid | None
     sweep: TileGrid | None
     deepest: int
@@ -239,27 +278,41 @@ class TaskView(NamedTuple):
 
 
 def probe_fragment(
-    table: DataFrame, descriptions: Mapping[str, str], trees: Mapping[int, list[ExampleTree]], **facts: object
+    table: DataFrame,
+    descriptions: Mapping[str, str],
+    trees: Mapping[int, list[ExampleTree]],
+    columns: Tasks,
+    **facts: object,
 ) -> str:
     tasks = [
-        _task_view(table, task, descriptions[task], trees if task == TreeTask.name else {})
+        _task_view(table, task, descriptions[task], trees if task == TreeTask.name else {}, columns)
         for task in table["task"].unique()
     ]
     others = [*specificity_sections(table), *patching_sections(table)]
     legend = LEGEND if table["ci_low"].notna().any() else ""
+    facts["matrices"] = [_matrix(table, family, own) for family, own in families(columns).items()]
     return fragment("probe.html", summary=summary(table), tasks=tasks, others=others, legend=legend, **facts)
 
 
-def _task_view(table: DataFrame, task: str, description: str, trees: Mapping[int, list[ExampleTree]]) -> TaskView:
+def _matrix(table: DataFrame, family: str, tasks: Tasks) -> Matrix:
+    lines = matrix_rows(table, tasks)
+    return transfer_tiles(family, lines, chance_level(lines["metric"].iloc[0], next(iter(tasks.values()))))
+
+
+def _task_view(
+    table: DataFrame, task: str, description: str, trees: Mapping[int, list[ExampleTree]], columns: Tasks
+) -> TaskView:
     rows, main, probed = table[table["task"] == task], main_metric(table, task), task in probed_tasks(table)
     shown = [layer for layer in dict.fromkeys([best_layer(main), 0]) if layer in trees] if trees else []
     ablations = list(ablation_sections(task, main))
     details = [*layer_sections(task, rows), *control_sections(task, rows)]
+    details += by_layer_sections(task, rows, columns[task]) if task in columns else []
+    drawn = (own for own in (rows[rows["metric"] == "auroc"], main) if len(own))
     return TaskView(
         name=task,
         question=description,
         sizes=(rows["train_rows"].iloc[0], rows["test_rows"].iloc[0]) if probed else None,
-        curves=layer_curves(main),
+        curves=list(filter(None, map(layer_curves, drawn))),
         heads=score_grid(main),
         sweep=sweep_grid(main),
         deepest=main["layer"].max(),

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any, NamedTuple
 
 import pandas
 from pandas import DataFrame, Series
 
 from lingprobe.probing.causal import LOSS_TASK, SWEEP
-from lingprobe.probing.pipeline import StudyResults
+from lingprobe.probing.pipeline import ColumnFacts, StudyResults
 from lingprobe.probing.statistics import Score, ranked_heads
 
 FORMAT_VERSION = 1
@@ -22,13 +23,22 @@ _COLUMN_TYPES = {field.name: "float64" for field in fields(Score) if field.type 
 }
 _BEST_HEAD_COLUMNS = ["layer", "head", "validation", "value", "ci_low", "ci_high", "p_value", "beats_baseline"]
 
+BELOW_CHANCE = "below chance"
+_CLEARLY = 0.1  # a share of the chance level: of many cells, some intervals miss it by luck
+
 LEGEND = (
-    "Brackets hold 95% bootstrap intervals over test sentences, paired for differences. "
+    "Brackets hold 95% bootstrap intervals over test sentences or groups, paired for differences. "
     "A head beats the baseline if it does better than any constant answer (for structure, the chain), "
     "at a 5% error rate for all of a task's heads together."
 )
-_PERCENTAGES = ("accuracy", "balanced_accuracy", "uuas", "root_accuracy", "flip_rate")
-_METRIC_NAMES = {"r2": "R²", "uuas": "UUAS", "loss": "nats per token"}
+_PERCENTAGES = ("accuracy", "balanced_accuracy", "uuas", "root_accuracy", "flip_rate", "recall_at_1pct_fpr")
+_METRIC_NAMES = {
+    "r2": "R²",
+    "auroc": "AUROC",
+    "recall_at_1pct_fpr": "recall at 1% FPR,",
+    "uuas": "UUAS",
+    "loss": "nats per token",
+}
 
 _HEADS_LISTED = 5
 _CONTROLS = {"selectivity": "selectivity", "random-weights": "random weights", "random-projection": "random projection"}
@@ -37,7 +47,25 @@ _CONTROLS = {"selectivity": "selectivity", "random-weights": "random weights", "
 def results_table(results: StudyResults) -> DataFrame:
     table = DataFrame([vars(score) for score in results.scores])
     table[["train_rows", "test_rows"]] = [results.rows.get(task, (None, None)) for task in table["task"]]
-    return table.astype(_COLUMN_TYPES).assign(format_version=FORMAT_VERSION)
+    table, chance = table.astype(_COLUMN_TYPES), Series(float("nan"), table.index)
+    for task, facts in results.columns.items():
+        own = table["task"] == task
+        for name, rows in facts.transfer_rows.items():
+            table.loc[own & (table["condition"] == f"transfer:{name}"), "test_rows"] = rows
+        scored = own & (table["condition"] != "selectivity")  # which is a difference
+        chance[scored] = table.loc[scored, "metric"].map(partial(chance_level, facts=facts))
+    # Without an interval, this is at least two standard errors of any of these metrics.
+    high = table["ci_high"].fillna(table["value"] + 2 / table["test_rows"].astype(float) ** 0.5)
+    below = ((high < chance) & (table["value"] < chance * (1 - _CLEARLY) - _CLEARLY / 2 * (chance == 0))).astype(
+        "boolean"
+    )
+    return table.assign(format_version=FORMAT_VERSION, below_chance=below.mask(chance.isna() | table["value"].isna()))
+
+
+def chance_level(metric: str, facts: ColumnFacts) -> float:
+    """What answers that know nothing score; NaN where that depends on the answers."""
+    levels = {"auroc": 0.5, "spearman": 0.0, "balanced_accuracy": 1 / max(len(facts.classes), 1)}
+    return levels.get(metric, float("nan"))
 
 
 def probed_tasks(table: DataFrame) -> list[str]:
@@ -233,23 +261,31 @@ def summary(table: DataFrame) -> list[dict[str, tuple[str, str]]]:
     """For each task and column, a figure and what it is of."""
     lines = []
     for task in probed_tasks(table):
-        rows = main_metric(table, task)
-        metric, layers, baselines = rows["metric"].iloc[0], layer_rows(rows), baseline_rows(rows)["value"]
-        ceiling, baselines = baselines.get("ceiling"), baselines.drop("ceiling", errors="ignore")
-        layer, baseline = best_layer(rows), baselines.fillna(-float("inf")).idxmax()
-        line = {"task": (task, metric_name(metric)), "best baseline": (number(baselines[baseline], metric), baseline)}
-        if 0 in layers.index:
-            line["embeddings"] = number(layers.at[0, "value"], metric), "layer 0"
-        line["best layer"] = estimate(layers.loc[layer]), f"layer {layer}"
-        if not (heads := best_heads(rows).assign(metric=metric)).empty:
-            line["best head"] = estimate(heads.iloc[0]), f"head {heads.at[0, 'layer']},{heads.at[0, 'head']}"
-            if table["beats_baseline"].notna().any():
-                line["heads above chance"] = str(heads["beats_baseline"].sum()), f"of {len(heads)}"
-        if ceiling is not None:
-            line["best possible"] = number(ceiling, metric), "ceiling"
-        lines.append(line)
+        main = main_metric(table, task)
+        auroc = table[(table["task"] == task) & (table["metric"] == "auroc")]
+        lines += [_summary_line(task, main, rows) for rows in (main, auroc) if len(rows)]
     columns = dict.fromkeys((column for line in lines for column in line), ("", ""))
     return [columns | line for line in lines]
+
+
+def _summary_line(task: str, main: DataFrame, rows: DataFrame) -> dict[str, tuple[str, str]]:
+    """`rows` are those of one metric, and the cells are the best by the `main` one."""
+    metric, layers, baselines = rows["metric"].iloc[0], layer_rows(rows), baseline_rows(rows)["value"]
+    ceiling, baselines = baselines.get("ceiling"), baselines.drop("ceiling", errors="ignore")
+    layer, baseline = best_layer(main), baselines.fillna(-float("inf")).idxmax()
+    line = {"task": (task, metric_name(metric)), "best baseline": (number(baselines[baseline], metric), baseline)}
+    if 0 in layers.index:
+        line["embeddings"] = number(layers.at[0, "value"], metric), "layer 0"
+    is_below = layers["below_chance"].fillna(False)[layer]
+    line["best layer"] = estimate(layers.loc[layer]), f"layer {layer}" + f", {BELOW_CHANCE}" * bool(is_below)
+    if not (heads := best_heads(main)).empty:
+        best = heads.at[0, "layer"], heads.at[0, "head"]
+        line["best head"] = estimate(head_rows(rows).set_index(["layer", "head"]).loc[best]), "head {},{}".format(*best)
+        if rows["beats_baseline"].notna().any():
+            line["heads above chance"] = str(heads["beats_baseline"].sum()), f"of {len(heads)}"
+    if ceiling is not None:
+        line["best possible"] = number(ceiling, metric), "ceiling"
+    return line
 
 
 def best_layer(rows: DataFrame) -> int:

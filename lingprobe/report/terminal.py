@@ -29,24 +29,28 @@ from lingprobe.report.tables import (
     summary,
     unsure_changes,
 )
+from lingprobe.report.transfer import Tasks, by_layer_sections, matrix_sections
 from lingprobe.utils.files import write_whole
 from lingprobe.utils.terminal import printable
 
 _Headed = Iterator[tuple[str, Table]]
 
 _SUMMARY_COLUMNS = ("task", "best baseline", "best layer", "best head")
+_MAX_TASKS_BY_LAYER = 6
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def show(console: Console, title: str, machine: str, table: DataFrame, notes: list[str], full: bool) -> None:
+def show(
+    console: Console, title: str, machine: str, table: DataFrame, columns: Tasks, notes: list[str], full: bool
+) -> None:
     """The notes and the summary come last, so that they stay on the screen however long the rest is."""
     has_intervals = table["ci_low"].notna().any()
     console.print(Text(printable(title), style="bold"), soft_wrap=True)
     console.print(machine, style="dim", highlight=False, soft_wrap=True)
     if full and has_intervals:
         console.print(LEGEND, style="dim", highlight=False)
-    for heading, section in _sections(table, console.width, full):
-        console.print(Text(f"\n{heading}".rstrip(), style="bold"), soft_wrap=True)
+    for heading, section in _sections(table, columns, console.width, full):
+        console.print(Text(f"\n{printable(heading)}".rstrip(), style="bold"), soft_wrap=True)
         console.print(section)
     console.print()
     for note in notes:
@@ -63,7 +67,7 @@ def _summary_table(table: DataFrame) -> Table:
     lines = summary(table)
     columns = [column for column in _SUMMARY_COLUMNS if column in lines[0]]
     entries = ([line[column] for column in columns] for line in lines)
-    rows = ([Text.assemble(figure, "\n", (caption, "dim")) for figure, caption in own] for own in entries)
+    rows = ([Text.assemble(printable(figure), "\n", (caption, "dim")) for figure, caption in own] for own in entries)
     return plain_table(columns, rows, justify="left")
 
 
@@ -81,13 +85,15 @@ def plain_table(
     return table
 
 
-def _sections(table: DataFrame, width: int, full: bool) -> _Headed:
+def _sections(table: DataFrame, columns: Tasks, width: int, full: bool) -> _Headed:
     """Without `full`, only what the summary leaves out of the results that an option asked for."""
     mains = {task: main_metric(table, task) for task in table["task"].unique()}
     for task in probed_tasks(table):
         rows = table[table["task"] == task]
         if full or task == TreeTask.name:
             yield from _tables(layer_sections(task, rows))
+        if task in columns and (full or len(columns) <= _MAX_TASKS_BY_LAYER):
+            yield from _tables(by_layer_sections(task, rows, columns[task]))
         if full:
             yield from _head_grid(task, mains[task], width)
             yield from _tables(best_head_sections(task, mains[task]))
@@ -99,6 +105,7 @@ def _sections(table: DataFrame, width: int, full: bool) -> _Headed:
     for task, rows in mains.items():
         yield from _sweep(task, rows, width)
     yield from _tables(patching_sections(table))
+    yield from _tables(matrix_sections(table, columns))
 
 
 def _tables(sections: Iterable[Section]) -> _Headed:
@@ -141,8 +148,11 @@ def show_predictions(table: DataFrame) -> None:
         task: f"\nlayer {layer}" if head is None else f"\nhead {layer},{head}"
         for task, (layer, head) in table.attrs["cells"].items()
     }
+    headers = {task: task + cell for task, cell in cells.items()} | {
+        f"{task}_score": f"{task}\nscore" for task in cells
+    }
     entries = table.map(lambda entry: f"{entry:z.2f}" if isinstance(entry, float) else str(entry))
-    Console().print(plain_table((name + cells.get(name, "") for name in table), entries.itertuples(index=False)))
+    Console().print(plain_table((headers.get(name, name) for name in table), entries.itertuples(index=False)))
 
 
 def save_predictions(table: DataFrame, path: Path) -> None:

@@ -6,22 +6,25 @@ import os
 import shlex
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lingprobe import defaults
-from lingprobe.data.labelled import LabelledText, listed, read_labelled, require_classes
-from lingprobe.data.sentence import first_copies
+from lingprobe.data.labelled import read_set, require_classes, require_like_classes
+from lingprobe.data.sentence import Chat, Sentence, first_copies, group_numbers
+from lingprobe.data.tables import Columns, Data, is_path, listed, named_sets
 from lingprobe.data.text_files import parse_json, read_json_text
 from lingprobe.decoding.base import ModelDecoder
 from lingprobe.decoding.model import CausalModel, open_causal_model
 from lingprobe.linear.grid import VALIDATION_SHARE, SolverSettings, hold_out
 from lingprobe.models.identity import Signature, decoder_signature, matches_first_head
 from lingprobe.models.loading import ModelSource
+from lingprobe.models.tokenization import chat_tokens
 from lingprobe.utils.errors import InputError
 from lingprobe.utils.files import read_tensors, require_writable_file, write_tensors
 from lingprobe.utils.terminal import hidden_progress, shown_progress
@@ -149,9 +152,13 @@ def _was_trained_on(head: AttributeHead, decoder: ModelDecoder) -> bool:
 
 def train_head(
     model: ModelSource = defaults.STEERED_MODEL,
-    data: str | os.PathLike[str] | None = None,
-    test: str | os.PathLike[str] | None = None,
+    data: Data = None,
+    test: Data = None,
     *,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
+    split_column: str | None = None,
     out: str | os.PathLike[str] | None = None,
     classes: Sequence[str] | None = None,
     default_class: str | None = None,
@@ -162,27 +169,26 @@ def train_head(
     seed: int = 0,
     progress: bool = False,
 ) -> AttributeHead:
-    """Fit a head on all of `data`, a `label<TAB>text` file. `classes` sets their order; the default is alphabetical.
+    """Fit a head on all of `data`, labelled texts or chats as `probe` takes them. It reads every token of each.
 
-    Its `accuracy` is on `test`, or else that of a fit that left out a fifth of `data`, on that fifth.
+    `classes` sets their order; the default is alphabetical. Its `accuracy` is on `test` or the test rows of
+    `split_column`, or else that of a fit that left out a fifth of `data`, on that fifth.
     """
     # Whatever can be refused is refused before the model loads.
     SolverSettings(l2, backend, seed)
     if data is None:
-        raise InputError("give data: a file of label<TAB>text lines")
-    training, testing = read_labelled(Path(data)), [] if test is None else read_labelled(Path(test))
-    require_classes(Path(data), training)
+        raise InputError("give data: a table of labelled texts")
+    columns = Columns.of(text_column, label_column, None, group_column, split_column, role="all")
+    training, testing = _read_rows(data, test, columns)
     names = _class_names(training, testing, classes, default_class)
     if out is not None:
-        require_writable_file(Path(out), inputs=[data, test])
+        require_writable_file(Path(out), inputs=filter(is_path, [*named_sets(data, "data").values(), test]))
     # Whole texts make large products, for which the torch back end needs no second layout of the weights.
     opened = open_causal_model(model, device, dtype, "torch")
-    texts = [row.text for row in training + testing]
-    states = text_states(opened, texts, progress)
+    states = text_states(opened, [row.text.chat or row.text.text for row in training + testing], progress)
     labels = torch.tensor([names.index(row.label) for row in training + testing], device=states.device)
-    # Copies of a text stay on one side of every split.
-    copies = first_copies(texts)
-    groups = labels.new_tensor(copies[: len(training)])
+    copies = first_copies(row.text.text for row in training + testing)
+    groups = labels.new_tensor(group_numbers([row.text for row in training], [row.group for row in training]))
     if repeats := sum(first < len(training) for first in copies[len(training) :]):
         message = f"{repeats:,} of {len(testing):,} test texts also occur in training, which can raise the accuracy"
         warnings.warn(message, stacklevel=2)
@@ -203,10 +209,43 @@ def train_head(
     return head
 
 
-def text_states(model: CausalModel, texts: Sequence[str], progress: bool = False) -> Tensor:
+class _Row(NamedTuple):
+    label: str
+    text: Sentence
+    group: str | None
+
+
+def _read_rows(data: Data, test: Data, columns: Columns) -> tuple[list[_Row], list[_Row]]:
+    """Those that train and those that test. Several sets are joined."""
+    if len(columns.labels) > 1 or (test is not None and columns.split):
+        raise InputError("a head takes one --label-column, and either --test or --split-column")
+    sets = [read_set(own, name, columns) for name, own in named_sets(data, "data").items()]
+    tests = [read_set(own, name, replace(columns, split=None)) for name, own in named_sets(test, "test").items()]
+    if columns.group and all(own.groups is None for own in sets):
+        sets[0].table.require(columns.group, "--group-column")
+    sides: tuple[list[_Row], list[_Row]] = [], []
+    for number, own in enumerate(sets + tests):
+        if own.per_word:
+            raise InputError(f"{own.table.origin} has a label for each word, but a head needs one for each text")
+        labels, is_test = own.classes(defaults.TEXT_TASK), number >= len(sets)
+        if is_test:
+            require_like_classes(own, sets[0], defaults.TEXT_TASK, strictly=len(sets) == 1)
+        else:
+            pairs = [(label, text.text) for label, text in zip(labels, own.sentences, strict=True)]
+            require_classes(own.table.origin, pairs, own.columns[defaults.TEXT_TASK])
+        for row, pair in enumerate(zip(labels, own.sentences, strict=True)):
+            is_held = is_test or bool(not tests and own.held and own.held[row])
+            sides[is_held].append(_Row(*pair, own.groups[row] if own.groups else None))
+    return sides
+
+
+def text_states(model: CausalModel, texts: Sequence[str | Chat], progress: bool = False) -> Tensor:
     """[texts, width]. A text longer than the context is read in pieces, each after a start token."""
     room, pieces, owners = model.decoder.context - len(model.start), [], []
-    for number, token_ids in enumerate(model.contexts(texts, chat=False)):
+    strings = [text for text in texts if isinstance(text, str)]
+    contexts = iter(model.contexts(strings, chat=False) if strings else ())
+    for number, text in enumerate(texts):
+        token_ids = next(contexts) if isinstance(text, str) else chat_tokens(model.tokenizer, text).ids
         later = range(model.decoder.context, len(token_ids), room)
         pieces += [token_ids[: later.start], *(model.start + token_ids[first : first + room] for first in later)]
         owners += [number] * (1 + len(later))
@@ -226,13 +265,13 @@ def _split(labels: Tensor, groups: Tensor, seed: int) -> tuple[Tensor, Tensor]:
 
 
 def _class_names(
-    training: list[LabelledText], testing: list[LabelledText], order: Sequence[str] | None, default: str | None
+    training: list[_Row], testing: list[_Row], order: Sequence[str] | None, default: str | None
 ) -> list[str]:
     found = sorted({row.label for row in training})
     named = listed(found)
     if len(found) < 2:
         raise InputError(f"data has only one class, {named}; a head needs at least two")
-    if (distinct := len(set(first_copies(row.text for row in training)))) < max(_MIN_TEXTS, len(found) + 1):
+    if (distinct := len(set(first_copies(row.text.text for row in training)))) < max(_MIN_TEXTS, len(found) + 1):
         raise InputError(f"data has {distinct} distinct texts in {len(found)} classes: too few. Is the label first?")
     if order is not None and sorted(order) != found:
         raise InputError(f"classes must name each class of data once: {named}")

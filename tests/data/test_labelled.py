@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lingprobe import InputError
-from lingprobe.data.labelled import read_labelled, require_classes, require_like_classes
+from lingprobe.data.labelled import read_labelled, read_set, require_classes, require_like_classes
+from lingprobe.data.tables import Columns
 
 EXPECTED = [("good", '"Fine", she said'), ("very bad", "No; never"), ("good", "Yes")]
 TSV = 'good\t"Fine", she said\nvery bad\tNo; never\ngood\tYes\n'
@@ -38,6 +39,9 @@ def read(tmp_path_factory):
         ("a.tsv", '"good"\t"""Fine"", she said"\n"very bad"\t"No; never"\n"good"\t"Yes"\n'),
         ("a.tsv", '# a note\n"good"\t"""Fine"", she said"\n\n"very bad"\t"No; never"\n"good"\t"Yes"\n'),
         ("a.CSV", CSV),
+        ("a.csv", "Reviews;\n;\nLabel;Text\n" + 'good;"""Fine"", she said"\nvery bad;"No; never"\ngood;Yes\n'),
+        ("a.csv", '"Reviews, 2024"\n\n,label,text\n' + "".join(f"7,{line}\n" for line in CSV.splitlines())),
+        ("a.tsv", "".join(f"tr\t{line}\n" for line in TSV.splitlines())),
         ("a.csv", "sep=,\n" + CSV),
         ("a.csv", '# a comment, with "one quote\n' + CSV.replace("\n", '\n# and,"another\n', 1)),
         ("a.csv", '\ufeff"label","text"\r\n' + CSV.replace("\n", ",\r\n,,\r\n")),
@@ -60,22 +64,21 @@ def test_a_label_is_one_class_however_its_accents_are_stored(read):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.tsv", TSV + "\njust text\n", ":5: expected label<TAB>text"),
+        ("a.tsv", TSV + "\njust text\n", ":5: the text is missing"),
         ("a.tsv", TSV + "\ttext\n", ":4: .*label is missing"),
-        ("a.tsv", "1\tgood\ta\n2\tbad\tb\n", ":1: expected 2 columns, found 3"),
+        ("a.tsv", "1\tgood\ta\n2\tbad\tb\n", " has no column of texts among 1, good, a; .*--text-column"),
         ("a.csv", 'a,"two\nlines"\nb,one, two\n', ":3: expected 2 columns, found 3; quote"),
         ("a.csv", CSV + 'bad,"open\ngood,x\n', ":4: not valid CSV"),
-        ("a.tsv", "label\ttext\n", " holds no labelled texts"),
-        ("a.tsv", "".join(f"Text {n}\t{n % 2}\n" for n in range(5)), " seems to have the text first"),
+        ("a.tsv", "label\ttext\n", " holds no rows"),
         ("a.tsv", "Reviews, 2024\n" + TSV, ":1: .*if it is a title"),
-        ("a.tsv", CSV, ":1: .*name it .csv"),
+        ("a.tsv", CSV, " has no column of labels.*name it .csv"),
         ("a.tsv", "polarity\tphrase\n" + TSV * 2, " seems to start with a header, 'polarity' and 'phrase'"),
-        ("a.csv", "id,label\n1,good\n2,bad\n", " has only numbers"),
+        ("a.csv", "id,label\n1,good\n2,bad\n", " has no column of texts among id, label"),
         ("a.csv", "1,a\n0,b\n1.0,c\n", ":3: the label '1.0' is written '1'"),
         ("a.tsv", "DET\tthe\nNOUN\tcat\n\n" * 3, " seems to hold sentences with one tagged word"),
         ("a.csv", "text,tag\n" + "the,DET\ncat,NOUN\n,\n" * 3, " seems to hold sentences with one tagged word"),
-        ("a.csv", "text,label\na,1\nb,1\nc,0\nTotal,2\n", " seems to end with a spreadsheet's sum"),
-        ("a.csv", "", " holds no labelled texts"),
+        ("a.csv", "text,label\na,1\nb,1\nc,0\nTotal,2\n", ":5: this seems to be a spreadsheet's sum"),
+        ("a.csv", "", " holds no rows"),
     ],
 )
 def test_malformed_files(read, name, content, message):
@@ -129,8 +132,9 @@ def test_labels_that_are_no_classes(label_of, kind):
     [(["no", "yes"], True), (["1", "2"], True), (["0"] * 9 + ["1.0"], True), (["0", "1", "2"], False), (["1"], False)],
 )
 def test_test_labels_that_name_the_classes_otherwise(test, refused):
-    with pytest.raises(InputError, match=f"{test[-1]}, but training has 0, 1") if refused else nullcontext():
-        require_like_classes("test.tsv", test, ["0", "1"])
+    sets = (read_set({"text": own, "label": own}, "data", Columns()) for own in (test, ["0", "1"]))
+    with pytest.raises(InputError, match=f"{test[-1]}, but data has 0, 1") if refused else nullcontext():
+        require_like_classes(*sets, "label", strictly=False)
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.text('x",;\t\n é').map(lambda text: f"({text})")), min_size=1))

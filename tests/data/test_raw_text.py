@@ -27,7 +27,7 @@ def read(tmp_path_factory, toy_spacy):
 
     def read(content, annotator=toy):
         path.write_bytes(content.encode())
-        return open_sentences(path, False, lambda: annotator)()
+        return open_sentences(path, lambda: annotator)()
 
     return read
 
@@ -108,8 +108,8 @@ def test_probing_labelled_texts(tiny_folder, tmp_path):
     report = probe(tiny_folder, path)
     scores = report.table.query("metric == 'accuracy'")
     assert (set(scores.task), set(scores.train_rows), set(scores.test_rows)) == ({"label"}, {150}, {50})
-    assert set(scores.condition) == {"majority", "lookup", "length", "probe"}
-    assert scores.query("layer == 0").value.item() > 0.9
+    assert set(scores.condition) == {"majority", "lookup", "length", "tf-idf", "probe", "mean-difference"}
+    assert scores.query("layer == 0 and condition == 'probe'").value.item() > 0.9
     assert report.probes.apply(["WHO GOES THERE", "and then the rain stopped"], layer=0).label.tolist() == [
         "loud",
         "quiet",

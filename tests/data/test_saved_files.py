@@ -8,6 +8,7 @@ import torch
 
 from lingprobe import AttributeHead, InputError
 from lingprobe.data import open_sentences
+from lingprobe.data.labelled import read_labelled
 from lingprobe.data.raw_text import read_paragraphs
 from lingprobe.data.text_files import read_lines
 from lingprobe.probing.registry import _poles
@@ -16,11 +17,11 @@ from lingprobe.steering.samples import load_samples
 
 
 def words(path):
-    return [
-        [word.label or word.upos, word.form]
-        for own in open_sentences(path, "sv" in path.lower(), None)()
-        for word in own.words
-    ]
+    return [[word.upos, word.form] for own in open_sentences(path, None)() for word in own.words]
+
+
+def texts(path):
+    return list(map(list, read_labelled(path)))
 
 
 def valence(path):
@@ -38,8 +39,9 @@ META = {"class_size": 2, "class_vocab": {"froid": 0, "tiède": 1.0}, "default_cl
 LABELLED = [["a", 'Say "no", café'], ["b", "#hash"]]
 READERS = {
     "tree.conllu": (words, "1\tcafé\t_\tNOUN\t_\t_\t0\troot\t_\t_\n", [["NOUN", "café"]]),
-    "texts.tsv": (words, 'a\tSay "no", café\nb\t#hash\n', LABELLED),
-    "texts.csv": (words, 'label,text\na,"Say ""no"", café"\nb,#hash\n', LABELLED),
+    "texts.tsv": (texts, 'a\tSay "no", café\nb\t#hash\n', LABELLED),
+    "texts.csv": (texts, 'label,text\na,"Say ""no"", café"\nb,#hash\n', LABELLED),
+    "texts.jsonl": (texts, "".join(f'{{"label": "{a}", "text": {json.dumps(b)}}}\n' for a, b in LABELLED), LABELLED),
     "story.txt": (
         lambda path: [line.strip() for own in read_paragraphs(path) for line in own],
         "A café.\n#1 won.\n",

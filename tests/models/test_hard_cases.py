@@ -21,9 +21,11 @@ from lingprobe import Sample, Steerer, probe
 from lingprobe.cli.main import main
 from lingprobe.data import open_sentences
 from lingprobe.data.conllu import read_conllu
+from lingprobe.data.labelled import read_labelled
+from lingprobe.data.sentence import whole_text
 from lingprobe.models.spec import find_model_spec
 from lingprobe.models.tokenization import encode
-from lingprobe.probing.probes import read_probes
+from lingprobe.probing.probe_files import read_probes
 from lingprobe.steering.evaluation import Classifier
 
 FORMS = [
@@ -133,8 +135,11 @@ def scikit_learns_scores(model, files, labelled, pool, l2, dtype=None):
     """On layer 1, after its training activations."""
     parts = []
     for file in files:
-        found, text = run(model, tiny_tokenizer(), open_sentences(file, labelled, None)(), pool, dtype=dtype)
-        parts.append((found.layers[:, 1].double(), [own.word.label or own.word.upos for own in text.sources]))
+        rows = read_labelled(file) if labelled else []
+        sentences = [whole_text(row.text) for row in rows] or open_sentences(file, None)()
+        found, text = run(model, tiny_tokenizer(), sentences, pool, dtype=dtype)
+        labels = [row.label for row in rows] or [own.word.upos for own in text.sources]
+        parts.append((found.layers[:, 1].double(), labels))
     (train, labels), (test, truth) = parts
     strength = (2 if len(set(labels)) == 2 else 1) / (len(train) * l2)
     answers = (
@@ -149,7 +154,8 @@ def scikit_learns_scores(model, files, labelled, pool, l2, dtype=None):
 
 
 def scores(report, cell):
-    return report.table.query(f"{cell} and head.isna()").set_index("metric").value.to_dict()
+    rows = report.table.query(f"{cell} and head.isna() and condition != 'mean-difference'")
+    return rows[rows.metric.str.endswith("accuracy")].set_index("metric").value.to_dict()
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")
