@@ -27,8 +27,8 @@ _NAME_THEM = "head the columns, and name them with --text-column and --label-col
 
 def read_delimited(
     path: str | Path, content: str, texts: Collection[str], others: Collection[str], named: Collection[str]
-) -> DataFrame:
-    """The rows under their header, indexed by their lines.
+) -> tuple[DataFrame, list[int]]:
+    """The rows under their header, indexed by their lines; and for each, a number that changes after a blank line.
 
     A header is known by the names that a text's column and any other may have, all in lower case. `named` are those
     that the user gave. A file without one is `label, text`, or is laid out as CoLA or SentEval is.
@@ -40,10 +40,10 @@ def read_delimited(
     rows = _cells(path, content, delimiter, quoted=is_csv or _is_quoted_tsv(content))
     if rows.empty:
         raise InputError(f"{path} holds no rows")
-    widths = (rows != "").mul(range(1, rows.shape[1] + 1)).max(axis=1)
+    widths = (rows != "").mul(list(range(1, rows.shape[1] + 1))).max(axis=1)
     place = _header_place(rows, known)
     if named and all(map(str.isdecimal, named)) and not set(named) <= set(rows.iloc[0]):
-        return rows.set_axis([str(number + 1) for number in range(rows.shape[1])], axis=1)
+        return rows.set_axis([str(number + 1) for number in range(rows.shape[1])], axis=1), []
     if place is None and not named and (names := _headless_names(path, rows, widths.tolist(), is_csv)):
         body = rows.replace({rows.columns[0]: _SENTEVAL_SPLITS}) if names[0] == GIVEN_SPLIT else rows
     else:
@@ -57,7 +57,8 @@ def read_delimited(
             raise InputError(f"{path}:{long[0]}: expected {len(names)} columns, found {widths[long[0]]}; {fix}")
         body = body.copy()  # in label<TAB>text, a later tab belongs to the text
         body.iloc[:, 1] = [_unquoted("\t".join(cells).strip()) for cells in body.iloc[:, 1:].to_numpy()]
-    return body.iloc[:, : len(names)].set_axis(names, axis=1)
+    blocks = [line - place for place, line in enumerate(rows.index) if line in body.index]
+    return body.iloc[:, : len(names)].set_axis(names, axis=1), blocks
 
 
 def _first_heading(content: str, delimiters: str, known: Collection[str]) -> tuple[str, list[str]]:

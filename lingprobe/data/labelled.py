@@ -85,7 +85,7 @@ def read_set(data: Data, name: str, columns: Columns) -> LabelledSet:
     split = table.require(columns.split, "--split-column") if columns.split else table.find([GIVEN_SPLIT], "")
     held = None if split is None else _held(table, split)
     found = LabelledSet(table, text_column, sentences, labels, tasks, groups, held, per_word)
-    if table.has_lines and not per_word:
+    if table.blocks and not per_word:
         _require_plain_rows(found)
     return found
 
@@ -278,11 +278,11 @@ def _held(table: Table, column: str) -> list[bool]:
 def _require_plain_rows(found: LabelledSet) -> None:
     """Two things that a spreadsheet can hold would pass for labelled texts."""
     table, labels = found.table, [own[0] for own in next(iter(found.labels.values()))]
-    texts, lines = [own.text for own in found.sentences], table.frame.index.tolist()
-    if len(texts) > 1 and str(table.frame.iat[-1, 0]).casefold() in _TOTALS and labels.count(labels[-1]) == 1:
+    texts = [own.text for own in found.sentences]
+    says_total = any(own.casefold() in _TOTALS for own in (table.frame.iat[-1, 0], texts[-1]))
+    if says_total and len(texts) > 1 and labels.count(labels[-1]) == 1:
         raise InputError(f"{table.place(-1)}: this seems to be a spreadsheet's sum; remove the row")
-    # Within a block, a row's line is as far from its number as the others' are.
-    blocks = [{labels[row] for row in run} for _, run in groupby(range(len(lines)), lambda row: lines[row] - row)]
+    blocks = [{labels[row] for row in run} for _, run in groupby(range(len(texts)), table.blocks.__getitem__)]
     are_mixed = sum(len(own) > 1 for own in blocks) >= max(_MIN_SENTENCES, len(blocks) / 10)
     words = sum(len(text) <= _MAX_WORD_LENGTH and " " not in text for text in texts)
     if are_mixed and words >= 0.9 * len(texts) and len(texts) <= _MAX_SENTENCE_WORDS * len(blocks):

@@ -79,6 +79,7 @@ class Table:
     origin: str  # the file, or what the set is called
     frame: DataFrame
     has_lines: bool = False  # whether the index holds the lines of a file
+    blocks: Sequence[int] = ()  # of a delimited file: for each row, a number that changes after a blank line
 
     @property
     def names(self) -> list[str]:
@@ -208,7 +209,8 @@ def _read_file(path: str | Path, columns: Columns) -> Table:
     else:
         named = [name.strip().casefold() for name in columns.named]
         texts = named[:1] if columns.text else [*sum(TEXT_NAMES, ()), (columns.likely or "text").casefold()]
-        return Table(origin, read_delimited(path, content, texts, [*named, *sum(LABEL_NAMES, ())], named), True)
+        frame, blocks = read_delimited(path, content, texts, [*named, *sum(LABEL_NAMES, ())], named)
+        return Table(origin, frame, True, blocks)
     return Table(origin, _frame_of(list(rows.values()), origin).set_axis(list(rows)), True)
 
 

@@ -128,7 +128,7 @@ def test_a_word_and_a_tag_on_each_line(line, tmp_path):
         ('text,size\na,"1,234"\n', {"target": "size"}, ":2: '1,234' in the column 'size' is not a plain number"),
         ("text,label,part\na,1,dev\n", {"split": "part"}, ":2: .*--split-column must say train or test, not 'dev'"),
         ("text,label,town\na,1,\n", {"group": "town"}, ":2: the group is missing .*--group-column"),
-        ("text,label\na,1\n", {"label": "text"}, ": the column 'text' cannot be both"),
+        ("text,label\na,1\n", {"label": "text", "text": "text"}, ": the column 'text' cannot be both"),
     ],
 )
 def test_bad_files(content, columns, message, tmp_path):

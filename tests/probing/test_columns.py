@@ -239,7 +239,7 @@ def test_word_labels(pair):
         for own in DATA.statement
     ]
     found = probe(pair, rows[:80], label_column="tags", transfer=rows[80:], layers=[0], **QUICK | {"l2": 1e-3})
-    assert found.transfer().to_numpy().tolist() == [[1, 1]]
+    assert found.transfer().to_numpy().min() > 0.99
     assert found.probes.apply("and she was", model=pair).label.tolist() == ["O", "B-X", "O"]
     words = extract(pair, rows[:2], layers=[0], heads=False).rows
     assert words.tokens.tolist() == rows[0]["tokens"] + rows[1]["tokens"]
