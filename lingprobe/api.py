@@ -205,7 +205,7 @@ def extract(
         model, device, dtype, checkpoint=ckpt, device_map=device_map, world=None if device_map else world
     )
     asked = None if layers is None else [layers] if isinstance(layers, int) else list(layers)
-    numbers = readable_layers(opened.spec, site, asked, heads)
+    numbers = readable_layers(opened.spec, site, asked)
     text = encode([own for part in sets.values() for own in part.sentences], opened.tokenizer, opened.spec, pool)
     places = [(source.sentence, source.position) for source in text.sources]
     rows = described_rows(sets, places, per_word, POOLERS[pool].per_token)

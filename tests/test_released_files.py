@@ -29,7 +29,8 @@ def in_a_copy(tmp_path, monkeypatch):
 )
 def test_probes_and_samples_give_the_same_tables(command, result):
     assert main([*command.split(), "--out", "now.csv"]) == 0
-    pandas.testing.assert_frame_equal(pandas.read_csv("now.csv"), pandas.read_csv(result), rtol=1e-4)
+    then = pandas.read_csv(result)  # later columns may follow
+    pandas.testing.assert_frame_equal(pandas.read_csv("now.csv").iloc[:, : then.shape[1]], then, rtol=1e-4)
 
 
 def test_a_head_steers_to_the_same_sample():

@@ -55,7 +55,7 @@ def read_activations(
     """The layers, the heads, and the layers that those are of. Every rank gets all of them."""
     spec, rows, world = model.spec, len(text.sources), resources.world
     points = hook_points(spec, sorted(layers), heads, site)
-    with_heads = [layer for layer in layers if heads and layer > 0]
+    with_heads = [layer for layer in layers if heads and layer in spec.head_shapes]
     shapes = (rows, len(layers), SITES[site].width(spec)), (rows, len(with_heads), spec.heads, spec.head_width)
     size = sum(map(math.prod, shapes)) * model.network.dtype.itemsize
     fits = size <= (resources.memory or free_bytes(HOST)) // 3
@@ -65,7 +65,7 @@ def read_activations(
         if not point.of_heads:
             by_layer[:, layers.index(point.layer)] = values
         if point.layer in with_heads and (point.of_heads or spec.heads_are_slices):
-            count, width = spec.heads, spec.head_width
+            count, width = spec.head_shapes[point.layer]
             by_head[:, with_heads.index(point.layer), :count, :width] = values.unflatten(1, (count, width))
 
     def use(group: list[HookPoint], values: Tensor) -> None:
@@ -75,7 +75,7 @@ def read_activations(
     def held(point: HookPoint) -> Tensor:
         if not point.of_heads:
             return by_layer[:, layers.index(point.layer)].clone()
-        count, width = spec.heads, spec.head_width
+        count, width = spec.head_shapes[point.layer]
         return by_head[:, with_heads.index(point.layer), :count, :width].flatten(1).clone()
 
     loader = ActivationLoader(model, text, rows, resources, site)

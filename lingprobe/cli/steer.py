@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lingprobe import __version__, defaults
-from lingprobe.cli import add_machine_options, penalty
+from lingprobe.cli import add_column_options, add_machine_options, penalty
 from lingprobe.data.text_files import read_lines
 from lingprobe.steering.bags import TOPICS, merged, read_bags
 from lingprobe.steering.methods import METHODS
@@ -161,8 +161,9 @@ def configure_train_head(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run_train_head)
     add = parser.add_argument
     add("--model", "-M", default=defaults.STEERED_MODEL, metavar="M", help="the model to steer (default: %(default)s)")
-    add("--data", required=True, metavar="FILE", help="label<TAB>text lines, or the same two columns as CSV")
+    add("--data", required=True, metavar="FILE", help="labelled texts or chats: .csv, .tsv, .jsonl or .parquet")
     add("--test", metavar="FILE", help="texts to measure the accuracy on (default: a fifth of --data)")
+    add_column_options(parser)
     add("--out", required=True, metavar="FILE", help="the head, as safetensors")
     add("--classes", type=lambda names: names.split(","), metavar="A,B", help="their order (default: alphabetical)")
     add("--default_class", "--default-class", metavar="CLASS", help="to steer toward when no class is given")

@@ -50,7 +50,9 @@ def overhead_of(
     `together` is how many layers, or layers of heads, are fitted at once.
     """
     spec = model.spec
-    grids = [(together, SITES[config.site].width(spec))] + [(together * spec.heads, spec.head_width)] * config.heads
+    grids = [(together, SITES[config.site].width(spec))] + [(together * spec.heads, spec.head_width)] * (
+        config.heads and spec.heads > 0
+    )
     fitting = max(_fitting_bytes(model, config, task, cells, width) for task in tasks for cells, width in grids)
     if "random-projection" in config.controls:
         projected = together * len(dataset.text.sources) * spec.head_width * max(model.network.dtype.itemsize, 4)

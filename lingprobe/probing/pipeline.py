@@ -189,6 +189,8 @@ def _patched_pairs(study: Study, skipped: dict[str, str]) -> Pairs | None:
 
 def _notes(study: Study) -> list[str]:
     notes = []
+    if study.config.heads and study.model.spec.why_no_heads:
+        notes.append(f"Some layers have no heads to probe: {study.model.spec.why_no_heads}")
     if not study.model.trained:
         notes.append("No checkpoint was given: the weights are random, and the scores say nothing of a trained model")
     if (study.config.ablated or study.config.sweep) and study.model.loss is None:

@@ -119,6 +119,7 @@ class Probes:
         scores = {}
         for task, (cell, probe) in chosen.items():
             values = found.layers[:, layers.index(cell.layer or 0)] if head is None else found.heads[:, 0, head - 1]
+            values = values[:, : next(iter(vars(probe).values())).shape[-1]]  # other layers may have wider heads
             probe = probe.to(values.device)
             table[task], score = _predict(probe, stored.classes[task], values[:, None], encoded.sources)
             scores |= {f"{task}_score": score} if score else {}

@@ -42,7 +42,7 @@ class Sets:
 
     def __init__(self, data: Data, test: Data, transfer: Data, columns: Columns, tasks: Sequence[str]) -> None:
         if data is None:
-            raise InputError("labels, columns and transfer sets need a table of labelled texts: give data")
+            raise InputError("the label task needs a table, or a file of label<TAB>text: give data")
         if test is not None and columns.split:
             raise InputError("--test and --split-column both say which rows test; give one")
         if any(not is_column_task(name) for name in tasks):
@@ -131,7 +131,8 @@ class Sets:
         held_groups |= {key: side for both, side in zip(keys, held, strict=True) for key in both}
         if all(held) or not any(held):
             fix = "check --split-column" if own.held else "give more that differ, another --group-column, or --test"
-            raise InputError(f"{own.table.origin} has no rows left to {'train' if all(held) else 'test'} on; {fix}")
+            problem = f"no {'train' if all(held) else 'test'} rows" if own.held else "too few to split"
+            raise InputError(f"{own.table.origin} has {len(set(whole.groups)):,} groups of texts, and {problem}; {fix}")
         sides = [not side for side in held], held
         train, test = (whole._replace(rows=list(compress(whole.rows, side))) for side in sides)
         return train, test

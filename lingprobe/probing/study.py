@@ -73,18 +73,21 @@ class StudyConfig:
             asked.append(0)
         elif asked and any(asked):
             asked = [layer for layer in asked if layer != 0]
-        with_heads = bool(self.heads or self.ablated or self.patched or self.sweep)
-        layers = sorted(readable_layers(spec, self.site, asked, with_heads))
+        layers = sorted(readable_layers(spec, self.site, asked))
+        if not spec.head_shapes and (self.ablated or self.patched or self.sweep):
+            raise InputError(f"there is no head to ablate or patch: {spec.why_no_heads}")
         for head in self.ablated + self.patched:
-            if not (1 <= head.layer <= blocks and 1 <= head.head <= spec.heads):
+            if 1 <= head.layer <= blocks and head.layer not in spec.head_shapes:
+                raise InputError(f"there is no head {head}: {spec.why_no_heads}")
+            count = spec.head_shapes[head.layer].heads if head.layer in spec.head_shapes else spec.heads
+            if not (1 <= head.layer <= blocks and 1 <= head.head <= count):
                 raise InputError(
-                    f"there is no head {head}: give K,H with layer K from 1 to {blocks} "
-                    f"and head H from 1 to {spec.heads}"
+                    f"there is no head {head}: give K,H with layer K from 1 to {blocks} and head H from 1 to {count}"
                 )
             if head.layer > layers[-1]:
                 raise InputError(f"head {head} comes after every probed layer; add layer {head.layer} or a later one")
-        if self.sweep and not layers[-1]:
-            raise InputError("layer 0 has no heads to ablate; probe a later layer")
+        if self.sweep and spec.head_shapes.keys().isdisjoint(layers):
+            raise InputError(f"layer {layers[-1]} has no heads to ablate; probe layer {min(spec.head_shapes)}, say")
         if (self.ablated or self.patched or self.sweep) and not spec.projections:
             raise InputError(
                 "to ablate or patch a head, `run` must call each of `atts` and keep its output as the slot"
@@ -101,14 +104,12 @@ class StudyConfig:
         return [layer for layer in layers if self.ablated and layer >= self.ablated[0].layer]
 
 
-def readable_layers(spec: ModelSpec, site: str, asked: Sequence[int] | None, with_heads: bool) -> list[int]:
+def readable_layers(spec: ModelSpec, site: str, asked: Sequence[int] | None) -> list[int]:
     """Each of those asked for once, or all that the site has. Refuses what the model lacks."""
     blocks, first = len(spec.blocks), SITES[site].first_layer
     if spec.heads_are_slices and site != RESIDUAL:
         raise InputError(f"a slot-stack model is read only at its slots, not at the site {site}")
     SITES[site].width(spec)
-    if spec.why_no_heads and with_heads:
-        raise InputError(f"{spec.why_no_heads}, so only its layers can be probed, with --no-heads")
     for layer in asked or ():
         if layer not in range(blocks + 1):
             raise InputError(f"there is no layer {layer!r}: the model has layers 0 to {blocks}")
@@ -276,8 +277,9 @@ def _grids_of(points: list[HookPoint], values: Tensor, spec: ModelSpec, with_hea
     if not points[0].of_heads:
         yield Grid(values, [Cell(point.layer) for point in points])
     if points[0].of_heads or (with_heads and spec.heads_are_slices):
-        heads = [Cell(point.layer, head + 1) for point in points for head in range(spec.heads)]
-        yield from Grid(values.view(len(values), -1, spec.head_width), heads).runs(lambda cell: cell.layer != 0)
+        count, width = spec.head_shapes[points[-1].layer or 1]
+        heads = [Cell(point.layer, head + 1) for point in points for head in range(count)]
+        yield from Grid(values.view(len(values), -1, width), heads).runs(lambda cell: cell.layer != 0)
 
 
 class Fit(NamedTuple):
@@ -317,8 +319,19 @@ def by_grid(parts: Sequence[tuple[list[Cell], Any]]) -> list[Any]:
         if own := [(cells, record) for cells, record in parts if _is_head(cells[0]) == of_heads]:
             cells, records = [cell for part, _ in own for cell in part], [record for _, record in own]
             order = torch.tensor(sorted(range(len(cells)), key=cells.__getitem__), device=HOST)
-            grids.append(type(records[0]).join(records).select(order))
+            grids.append(type(records[0]).join(_widened(records)).select(order))
     return grids
+
+
+def _widened(records: list[Any]) -> list[Any]:
+    """Heads differ in width in some models. `capture` fills the narrower with zeros, and so are their weights."""
+    shapes = {name: max(vars(own)[name].shape[1:] for own in records) for name in vars(records[0])}
+
+    def filled(part: Tensor, shape: torch.Size) -> Tensor:
+        gaps = [gap for size, own in zip(shape, part.shape[1:], strict=True) for gap in (size - own, 0)]
+        return torch.nn.functional.pad(part, gaps[::-1]) if any(gaps) else part
+
+    return [type(own)(**{name: filled(part, shapes[name]) for name, part in vars(own).items()}) for own in records]
 
 
 def in_order(parts: Sequence[Outcome]) -> Outcome:

@@ -41,7 +41,7 @@ def test_the_command(saved, toy_spacy, tmp_path, capsys):
     assert (f"layer {best}" in printed, "\\x1b" in printed, "\x1b" in printed) == (True, True, False)
     assert main([*arguments, "--out", str(tmp_path / "words.csv")]) == 0
     table = pandas.read_csv(tmp_path / "words.csv")
-    assert list(table) == ["sentence", "position", "text", "pos", "depth", "structure"]
+    assert list(table) == ["sentence", "position", "text", "pos", "depth", "structure", "pos_score"]
     assert (table.text[0][:2], table.sentence.iloc[-1]) == ("'=", 2)
 
 
@@ -64,7 +64,7 @@ def test_files_that_cannot_be_loaded(saved, tmp_path):
         "no such file": lambda: None,
         "as a safetensors file": lambda: bad.write_bytes(good.read_bytes()[:-9]),
         "does not hold probes": lambda: save_file(tensors, bad),
-        "format version 4": lambda: save_file(tensors, bad, metadata | {"format_version": "4"}),
+        "format version 5": lambda: save_file(tensors, bad, metadata | {"format_version": "5"}),
         "damaged": lambda: save_file(dict(list(tensors.items())[1:]), bad, metadata),
     }
     for message, write in cases.items():

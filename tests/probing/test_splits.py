@@ -69,7 +69,8 @@ def test_repeated_texts_with_random_labels(wide, tmp_path, count, seeds):
     for seed in range(seeds):
         path = coin_flips(tmp_path / "texts.tsv", count, 3, seed)
         options = {"heads": False, "controls": "code-length", "resamples": 0, "seed": seed}
-        table = probe(wide, path, **options).table.query("layer == 1").set_index("metric")
+        table = probe(wide, path, **options).table.query("layer == 1 and condition != 'mean-difference'")
+        table = table.set_index("metric")
         found["test"].append(table.value["accuracy"])
         found["validation"].append(table.validation["accuracy"])
         found["head"].append(train_head(wide, path, l2=1e-3 if seed else "auto", seed=seed).accuracy)
