@@ -23,7 +23,7 @@ def random_model(family: str, layers: int, width: int, device: torch.device, voc
     config = AutoConfig.for_model(family, bos_token_id=0, eos_token_id=0, pad_token_id=1, **sizes)
     torch.manual_seed(0)
     with device:
-        model = (AutoModelForCausalLM if family in CAUSAL else AutoModel).from_config(config)
+        model = (AutoModel if family in ENCODERS else AutoModelForCausalLM).from_config(config)
     return model.eval().requires_grad_(False)
 
 
