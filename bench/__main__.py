@@ -13,6 +13,7 @@ SUITES = (
     "machine",
     "kernels",
     "shapes",
+    "few_rows",
     "whole_job",
     "gpt2",
     "steering",

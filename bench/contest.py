@@ -1,6 +1,6 @@
 """lingprobe and its peers on one problem: the time to fit and score, at equal accuracy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -26,6 +26,16 @@ class Peer:
     fit: Callable[[Problem], Fit]
     batched: bool = False
     patience: float = 1  # times the budget
+    tighter: Sequence[Callable[[Problem], Fit]] = ()  # to try in turn, if `fit` stops short of the goal
+
+    def reaching(self, problem: Problem) -> "Peer":
+        """With the first of its settings that reaches these cells' goals, or else the last."""
+        if not self.tighter or problem.goals is None:
+            return self
+        weights = self.fit(problem).weights
+        if weights is not None and (problem.objectives(weights) <= problem.goals).all():
+            return self
+        return replace(self, fit=self.tighter[0], tighter=self.tighter[1:]).reaching(problem)
 
 
 def peers_for(problem: Problem) -> dict[str, Peer]:
@@ -61,8 +71,8 @@ def contest(case: str, problem: Problem, peers: dict[str, Peer], budget: float, 
     """
     device, (rows, _, width) = problem.train.device, problem.train.shape
     warm_up = synthetic(Shape(60, 1, 8, min(problem.classes, 3), problem.l2), device)
-    # A GPU's kernels are compiled for each shape, and a CPU's loops once.
-    fit_ours(problem if problem.train.is_cuda else warm_up, backend)
+    # A GPU's kernels are compiled for each shape, and a CPU's loops once, for shapes large enough to use them.
+    fit_ours(problem if problem.train.is_cuda else problem.only(slice(1)), backend)
     for name in peers.keys() - {COMPILED}:
         peers[name].fit(warm_up)
     seconds, megabytes, (probe, scores) = timed(partial(fit_ours, problem, backend), device, 2 * budget)
@@ -90,7 +100,7 @@ def contest(case: str, problem: Problem, peers: dict[str, Peer], budget: float, 
         reached = map(Problem.objectives, groups, weights.split(groups[0].cells))
         problem = replace(problem, goals=torch.cat(list(reached)) + TOLERANCE)
     for name, peer in peers.items():
-        row, own = _race(case, name, peer, problem, scores, budget)
+        row, own = _race(case, name, peer.reaching(problem.only(middle)), problem, scores, budget)
         yield replace(row, error=gap(own))
 
 

@@ -15,7 +15,7 @@ from lingprobe.utils.files import drafted
 PAGES = sorted(ROOT.glob("docs/*.md"))
 _PLOT = ROOT / "docs/speed.png"
 _TABLE = re.compile(r"(<!-- rows: (\w+)(?: ([^\n]+))? -->\n).*?(<!-- end -->)", re.DOTALL)
-_SIDE_BY_SIDE = ("kernels", "shapes", "gpt2", "families")
+_SIDE_BY_SIDE = ("kernels", "shapes", "few_rows", "gpt2", "families")
 
 
 def _figure(value: float) -> str:

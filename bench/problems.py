@@ -8,6 +8,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from lingprobe.linear.folds import assign_folds, cross_validates, membership
 from lingprobe.linear.grid import VALIDATION_SHARE, hold_out
 
 L2 = 1e-3
@@ -54,6 +55,13 @@ class Problem:
     def validation_split(self) -> tuple[Tensor, Tensor]:
         """The rows that lingprobe fits on, and those it chooses a penalty on."""
         return hold_out(self.groups, VALIDATION_SHARE, 0)
+
+    def validation_splits(self) -> list[tuple[Tensor, Tensor]]:
+        """That one split, or lingprobe's folds where it cross-validates."""
+        if not cross_validates(len(self.train), self.train.shape[2], self.classes or 1):
+            return [self.validation_split()]
+        folds = membership(assign_folds(self.groups, 0, self.targets if self.classes else None)).to(self.groups.device)
+        return [((~held).nonzero()[:, 0], held.nonzero()[:, 0]) for held in folds]
 
     def standardised(self) -> tuple[Tensor, Tensor]:
         """The training and the test features, each [cells, rows, width]."""

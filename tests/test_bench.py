@@ -12,6 +12,7 @@ from bench.contest import COMPILED, ORIGINAL, contest, peers_for
 from bench.gpu import __main__ as gpu
 from bench.problems import Shape, synthetic
 from bench.rows import OURS, RESULTS, Row, read_rows, record, run_cases
+from bench.suites import few_rows
 
 CPU = torch.device("cpu")
 
@@ -27,6 +28,14 @@ def test_every_peer_reaches_the_same_optimum(shape):
     assert all(-1e-6 < row.error < 2e-4 for row in rows), rows
     assert all(abs(row.score_difference) < 0.01 for row in rows[1:]), rows
     assert rows[1].timed_on == f"1 of {shape.cells} cells"
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_peers_for_few_rows_reach_the_same_objective_and_score(classes):
+    rows = list(few_rows.race("case", lambda: synthetic(Shape(80, 1, 100, classes), CPU), budget=0))
+    assert [row.method for row in rows if row.case == "case, auto"] == [OURS, "scikit-learn", "Newton-CG"]
+    assert all(-1e-6 < row.error < 2e-4 for row in rows if row.case == "case"), rows
+    assert all(abs(row.score_difference) < 0.1 for row in rows if row.method != OURS), rows
 
 
 def test_new_rows_take_the_place_of_their_case_alone(tmp_path):

@@ -53,11 +53,19 @@ def _compiled_solve() -> Any:
 
 
 def _best_penalty(problem: Problem, inputs: Tensor) -> Tensor:
-    (kept, held), path = problem.validation_split(), inputs.new_tensor(PATH)
-    fitted, targets = inputs[:, kept], problem.targets - problem.targets[kept].mean()
-    spectrum, axes = torch.linalg.eigh(fitted.mT @ fitted)
-    slopes = axes @ ((targets[kept][None] @ fitted @ axes).mT / (spectrum[..., None] + len(kept) * path))
-    return path[(inputs[:, held] @ slopes - targets[held, None]).square().sum(1).argmin(1)]
+    path = inputs.new_tensor(PATH)
+
+    def errors(kept: Tensor, held: Tensor) -> Tensor:
+        fitted, targets = inputs[:, kept], problem.targets - problem.targets[kept].mean()
+        if len(kept) < inputs.shape[2]:
+            spectrum, axes = torch.linalg.eigh(fitted @ fitted.mT)
+            slopes = fitted.mT @ (axes @ ((targets[kept][None] @ axes).mT / (spectrum[..., None] + len(kept) * path)))
+        else:
+            spectrum, axes = torch.linalg.eigh(fitted.mT @ fitted)
+            slopes = axes @ ((targets[kept][None] @ fitted @ axes).mT / (spectrum[..., None] + len(kept) * path))
+        return (inputs[:, held] @ slopes - targets[held, None]).square().sum(1)
+
+    return path[torch.stack([errors(*split) for split in problem.validation_splits()]).sum(0).argmin(1)]
 
 
 def _with_intercept(slopes: Tensor, targets: Tensor) -> Tensor:

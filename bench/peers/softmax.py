@@ -1,22 +1,24 @@
 """A skilled user's batched solvers. Each is told the objective at which a cell may stop."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench.problems import Fit, Problem, apply, fit_each
+from bench.problems import PATH, Fit, Problem, apply, fit_each
 
 # From weights and inputs to the mean log-sum-exp of the logits, and its gradient.
 Pass = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 Steps = Iterator[tuple[Tensor, Tensor]]  # the weights and the objectives, after each step
 _WIDEST_PRECONDITIONED = 1024
 _MOST_STEPS = 2000
-_FORCING, _MOST_CG_STEPS = 0.2, 200
+_FORCING, _MOST_CG_STEPS = 0.5, 200  # of 0.1, 0.3, 0.5 and 0.7, the quickest
+_SEARCH_GAIN, _FINAL_GAIN = 1e-3, 2e-5
 
 
 def eager_pass(weights: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,7 +72,29 @@ def newton(problem: Problem) -> Fit:
 
 def newton_cg(problem: Problem) -> Fit:
     """With one weight vector for two classes."""
-    return fit_each(problem.in_groups(), lambda group, inputs: _until_goals(group, newton_cg_steps(group, inputs)))
+    return fit_each(problem.in_groups(), lambda group, inputs: _until_goals(group, _newton_cg_steps(group, inputs)))
+
+
+def cross_validated_newton_cg(problem: Problem) -> Fit:
+    """By log-loss, on each fold down the path from the last solution. On a GPU, all cells share one choice."""
+    path = PATH[:-4:2][::-1].tolist()
+
+    def settled(group: Problem, inputs: Tensor, start: Tensor | None, gain: float) -> Tensor:
+        steps = pairwise(_newton_cg_steps(group, inputs, start))
+        return next(weights for (_, before), (weights, after) in steps if (before - after < gain).all())
+
+    def fit(group: Problem, inputs: Tensor) -> Tensor:
+        losses = inputs.new_zeros(len(path))
+        for kept, held in group.validation_splits():
+            fitted, unseen, weights = inputs[:, kept], inputs[:, held], None
+            for place, l2 in enumerate(path):
+                weights = settled(replace(group, targets=group.targets[kept], l2=l2), fitted, weights, _SEARCH_GAIN)
+                losses[place] += functional.cross_entropy(
+                    apply(weights, unseen), group.targets[held].expand(len(inputs), -1)
+                )
+        return settled(replace(group, l2=path[int(losses.argmin())]), inputs, None, _FINAL_GAIN)
+
+    return fit_each(problem.one_by_one() if problem.train.is_cpu else problem.in_groups(), fit)
 
 
 def _until_goals(problem: Problem, steps: Steps) -> Tensor:
@@ -95,7 +119,7 @@ def _newton_steps(problem: Problem, standardised: Tensor) -> Steps:
         weights = weights - torch.cholesky_solve(gradient.mT, torch.linalg.cholesky(hessian)).mT
 
 
-def newton_cg_steps(problem: Problem, inputs: Tensor, start: Tensor | None = None) -> Steps:
+def _newton_cg_steps(problem: Problem, inputs: Tensor, start: Tensor | None = None) -> Steps:
     """Each step solves its system until the residual has shrunk by `_FORCING`, and backtracks."""
     (cells, rows, width), is_binary = inputs.shape, problem.classes == 2
     truth = functional.one_hot(problem.targets).T[is_binary:].to(inputs.dtype)
