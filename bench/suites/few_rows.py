@@ -64,7 +64,9 @@ def peers_for(problem: Problem) -> dict[str, Peer]:
 def _of_gpt2(name: str, site: str, device: torch.device) -> Problem:
     """The last fifth of the rows is the test."""
     table = _table(name)
-    found = extract(defaults.MODEL, table[["text"]], layers=range(1, 13), pool="last", site=site, device=device)
+    found = extract(
+        defaults.MODEL, table[["text"]], layers=range(1, 13), heads=False, pool="last", site=site, device=device
+    )
     values = torch.as_tensor(found.layers, device=device)
     labels, groups = (torch.tensor(table[column].to_numpy(), device=device) for column in ("label", "group"))
     end = len(table) * 4 // 5

@@ -43,6 +43,10 @@ _DAMPING = 0.1
 _MIN_CURVATURE = 1e-7
 _MIN_SPREAD = 1e-6
 
+# A long run on a CPU turns to each class's whole block of the Hessian, which costs about six iterations to estimate.
+_FIRST_BLOCKS, _BLOCKS_EVERY = 12, 28
+_MAX_BLOCK_ENTRIES, _MAX_ROWS_FOR_BLOCKS, _ROWS_PER_BLOCK = 2**20, 2**14, 256
+
 # In a wider cell, finding every eigenvector costs more than the iterations that the weaker ones save.
 _MAX_EIGENVECTORS = 256
 _MIN_VARIANCE = 1e-8
@@ -98,14 +102,16 @@ def _run_dropping_finished_cells(problem: SoftmaxProblem, whole: LbfgsState, sch
     state, places = whole, torch.arange(len(whole.cells), device=whole.cells.device)
     between_checks = 1 if places.is_cpu else _ITERATIONS_BETWEEN_GPU_CHECKS
     for iteration in range(schedule.max_iter + 1):
-        schedule.iterate(problem, state, schedule.refreshes(iteration))
+        if iteration % _BLOCKS_EVERY == _FIRST_BLOCKS and problem.can_use_blocks:
+            state = state._replace(blocks=problem.inverse_blocks(state))
+        schedule.iterate(problem, state, state.blocks is None and schedule.refreshes(iteration))
         if iteration == _MAX_QUICK_ITERATIONS:
             problem = problem.with_exact_weights()
         if (iteration + 1) % between_checks and iteration < schedule.max_iter:
             continue
         if len(running := (state.cells >= 0).nonzero()[:, 0]) == len(places):
             continue
-        for name in ("point", "iterations", "converged", "value") if state is not whole else ():
+        for name in ("point", "iterations", "converged", "value") if state.point is not whole.point else ():
             getattr(whole, name)[places] = getattr(state, name)
         if not len(running):
             return
@@ -181,12 +187,49 @@ class SoftmaxProblem(PerCell):
             loss, gradient = loss / data.mean_weight, gradient / data.mean_weight
         return loss, _change_basis(gradient, self.basis.coordinates)
 
+    @property
+    def can_use_blocks(self) -> bool:
+        _, rows, width = self.data.design.values.shape
+        return (
+            self.cells.is_cpu and self.operations.name != "triton" and any(block_bytes(rows, width, self.data.classes))
+        )
+
+    @one_thread()
+    def inverse_blocks(self, state: LbfgsState) -> Tensor:
+        """Of the Hessian, for each class, from rows drawn in proportion to the doubt about that class."""
+        data = self.data.part(slice(None, None, -(-len(self.data.labels) // _MAX_ROWS_FOR_BLOCKS)))
+        count, (_, _, size) = len(data.labels), state.point.shape
+        ticks = (torch.arange(_ROWS_PER_BLOCK, device=state.point.device) + 0.5) / _ROWS_PER_BLOCK
+        floors = state.l2[:, None, None] + _DAMPING * size**0.5 * state.gradient.norm(dim=2, keepdim=True)
+        inverses = state.point.new_empty(*state.point.shape, size)
+        for place, cell in enumerate(self.cells.tolist()):
+            basis = self.basis.select(self.cells.new_tensor([place]))
+            rows = pad(basis.coordinates(data.design[cell : cell + 1].floats()), (0, 1), value=1.0)
+            chances = batched_product(state.point[place, None], rows.mT)[0].softmax(0)
+            running = chances.addcmul_(chances, chances, value=-1).mul_(data.counts).cumsum(1)
+            drawn = rows[0, torch.searchsorted(running, ticks * running[:, -1:]).clamp_max_(count - 1)]
+            blocks = (drawn.mT @ drawn).mul_(running[:, -1:, None] / (_ROWS_PER_BLOCK * count))
+            blocks.diagonal(dim1=1, dim2=2).mul_(1 + _SHRINKAGE).add_(floors[place] + _MIN_CURVATURE)
+            inverses[place] = torch.cholesky_inverse(torch.linalg.cholesky_ex(blocks).L)
+        return inverses
+
     def margins(self, point: Tensor) -> Tensor:
         return self.operations.margins(self.data.design, self.data.labels, self.weights(point), self.cells)
 
 
 def _change_basis(weights: Tensor, turn: Callable[[Tensor], Tensor]) -> Tensor:
     return torch.cat([turn(weights[..., :-1]), weights[..., -1:]], dim=2)
+
+
+def block_bytes(rows: int, width: int, classes: int) -> tuple[int, int]:
+    """What the blocks of a long run take for each cell, and once more while they are estimated; 0 if it has none."""
+    size = width + 1
+    if classes == 2 or width > _MAX_EIGENVECTORS // 2 or classes * size**2 > _MAX_BLOCK_ENTRIES:
+        return 0, 0
+    estimating = min(rows, _MAX_ROWS_FOR_BLOCKS) * (3 * size + 2 * classes) + classes * size * (
+        _ROWS_PER_BLOCK + 3 * size
+    )
+    return 4 * 3 * classes * size**2, 4 * estimating
 
 
 def sample_size(rows: int, width: int, classes: int) -> int:

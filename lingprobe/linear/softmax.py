@@ -23,7 +23,7 @@ from lingprobe.linear.grid import (
     near_accuracy,
     weighted_mean,
 )
-from lingprobe.linear.lbfgs import LabelledRows, SoftmaxProblem, Solution, minimize, sample_size
+from lingprobe.linear.lbfgs import LabelledRows, SoftmaxProblem, Solution, block_bytes, minimize, sample_size
 from lingprobe.utils.devices import operations_for
 from lingprobe_kernels import HOST, Design, Operations, full_precision, in_parts_that_fit
 
@@ -76,7 +76,8 @@ def softmax_scratch(features: Features, classes: int, settings: SolverSettings, 
     dtype = torch.promote_types(ops.feature_dtype, torch.float32) if is_weak else ops.feature_dtype
     group = features.group_size(_bytes_per_cell(rows, width, classes, dtype)) if device == HOST else 1
     matrices = 4 * (sample_size(rows, width, classes) * (5 * width + classes) + _WEIGHT_COPIES * classes * width)
-    needs = [group * (rows * (width * dtype.itemsize + _PER_ROW) + matrices)]
+    blocks, estimating = block_bytes(rows, width, classes) if device == HOST else (0, 0)
+    needs = [group * (rows * (width * dtype.itemsize + _PER_ROW) + matrices + blocks) + estimating]
     # Controls take the penalties that a search has found.
     for searches in {settings.l2 == "auto", False}:
         if _in_the_span(ops, features, classes, searches, device):

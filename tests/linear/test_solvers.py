@@ -96,6 +96,17 @@ def test_wide_correlated_cells(rows):
     assert_ridge_optimal(X[:, None], X[:, 0], RidgeProbe().fit(X[:, None], X[:, 0]))
 
 
+def test_a_long_run_takes_fewer_iterations_with_each_class_s_own_curvature(monkeypatch):
+    """Each class is spread along directions of its own, which no one basis suits."""
+    torch.manual_seed(0)
+    labels, shapes = torch.arange(1500) % 12, torch.randn(12, 16, 16) * 0.5 ** torch.arange(16.0)[:, None]
+    X = torch.randn(1500, 1, 16) @ shapes[labels] + 0.3 * torch.randn(12, 1, 16)[labels]
+    probe = SoftmaxProbe(1e-5).fit(X, labels)
+    assert_softmax_optimal(X, labels, probe)
+    monkeypatch.setattr("lingprobe.linear.lbfgs._MAX_BLOCK_ENTRIES", 0)
+    assert probe.n_iter_ < 0.8 * SoftmaxProbe(1e-5).fit(X, labels).n_iter_
+
+
 def test_rounding_noise_is_not_fitted():
     """Few rows of low rank under a weak penalty: in 16 bits, the directions that they lack would seem to tell."""
     torch.manual_seed(0)

@@ -38,6 +38,8 @@ class LbfgsState(NamedTuple):
     iterations: Tensor  # int64
     earlier_iterations: Tensor  # spent on nearby problems
     converged: Tensor
+    # [cells, classes, width + 1, width + 1]: each class's inverse Hessian, in place of the diagonal. Not in Triton.
+    blocks: Tensor | None = None
 
     @classmethod
     def starting_at(cls, point: Tensor, cells: Tensor, l2: Tensor, earlier_iterations: Tensor) -> "LbfgsState":
@@ -55,7 +57,7 @@ class LbfgsState(NamedTuple):
         )
 
     def select(self, cells: Tensor) -> "LbfgsState":
-        return LbfgsState(*(own.index_select(0, cells) for own in self))
+        return LbfgsState(*(own if own is None else own.index_select(0, cells) for own in self))
 
 
 def lbfgs_record(state: LbfgsState, loss: Tensor, gradient: Tensor) -> None:
@@ -94,8 +96,11 @@ def _remember(state: LbfgsState, change: Tensor) -> None:
     state.inverse.index_fill_(1, slot, 0).index_fill_(2, slot, 0)
     column = (flat @ state.steps.mT @ state.inverse.mT).mT * -reciprocal
     state.inverse.index_copy_(2, slot, column.index_copy_(1, slot, reciprocal))
-    centred = _centred(state, change)
-    torch.where(usable, curvature / _dot(centred.square_(), state.diagonal), state.scale, out=state.scale)
+    if state.blocks is None:
+        size = _dot(_centred(state, change).square_(), state.diagonal)
+    else:
+        size = _dot(change, _by_blocks(state.blocks, change))
+    torch.where(usable, curvature / size, state.scale, out=state.scale)
 
 
 def lbfgs_propose(state: LbfgsState, tolerance: float, max_iter: int) -> None:
@@ -121,10 +126,17 @@ def lbfgs_propose(state: LbfgsState, tolerance: float, max_iter: int) -> None:
 
 
 def _preconditioned(state: LbfgsState, gradient: Tensor) -> Tensor:
-    step = _centred(state, gradient).mul_(state.diagonal)
-    step[..., -1] -= (step * state.centres).sum(2)
+    if state.blocks is None:
+        step = _centred(state, gradient).mul_(state.diagonal)
+        step[..., -1] -= (step * state.centres).sum(2)
+    else:
+        step = _by_blocks(state.blocks, gradient)
     # Adding the same weights to every class changes no probability; the optimum sums to zero.
     return step.sub_(step.mean(1, keepdim=True)).mul_(state.scale[:, None, None])
+
+
+def _by_blocks(blocks: Tensor, gradient: Tensor) -> Tensor:
+    return (gradient[:, :, None] @ blocks)[:, :, 0]
 
 
 def _centred(state: LbfgsState, gradient: Tensor) -> Tensor:
