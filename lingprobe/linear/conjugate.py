@@ -18,9 +18,9 @@ from lingprobe_kernels import one_thread
 _ITERATIONS_BETWEEN_GPU_CHECKS = 4
 _REFRESH_EVERY = 4
 _MIN_CURVATURE = 1e-7
-_DAMPING = 0.02
-_MARGIN = 40
-_SHARE_WORTH_A_COPY = 0.8
+_SHRINKAGE = 0.02  # of the centring, which could otherwise cancel all of an axis's curvature
+_MARGIN = 40  # by which an estimate of the gap must clear a strict tolerance, at the least
+_SHARE_WORTH_A_COPY = 0.8  # of the cells still running
 
 
 @dataclass(frozen=True)
@@ -148,9 +148,12 @@ def minimize(
 class _Search(PerCell):
     """Polak and Ribière's method."""
 
+    gradient: _Vector
+    ascent: _Vector
+    size: Tensor  # the gradient's, as the preconditioner measures it
+
     def __init__(self, span: Span, fits: Fits, l2: Tensor) -> None:
         self.span, self.fits, self.l2 = span, fits, l2
-        self.gradient: _Vector | None = None
 
     def turn(self, loss: Loss, shares: Tensor, tolerance: Tolerance, iteration: int) -> None:
         """Stop the fits that are near enough, and find the others' next direction."""
@@ -159,21 +162,18 @@ class _Search(PerCell):
         gradient = _Vector(span.gradient(residuals, weights, l2), residuals.sum(-1, keepdim=True))
         if iteration == 0 or (isinstance(loss, CrossEntropy) and (iteration < 3 or not iteration % _REFRESH_EVERY)):
             self.preconditioner = _Preconditioner.of(span, curvatures, l2)
-            self.allowed = (_dot(weights, weights) * l2 * tolerance.share).clamp(
-                2 * tolerance.least, 2 * tolerance.most
-            )
+            penalty = _dot(weights, weights).mul_(l2)  # doubled, as is the gap below
+            self.allowed = penalty.mul_(tolerance.share).clamp_(2 * tolerance.least, 2 * tolerance.most)
             if tolerance.is_strict:  # no curvature is below the penalty's
                 self.allowed /= (self.preconditioner.rest.amax(-2, keepdim=True) / l2).add_(_MARGIN + iteration)
         ascent = self.preconditioner.solve(span, gradient)
         size = gradient.dot(ascent)  # twice the gap, if the preconditioner were exact
         self.fits.running.masked_fill_(size.abs() < self.allowed, False)
-        if self.gradient is not None:
+        if iteration:
             share = ((size - self.gradient.dot(ascent)) / self.size).nan_to_num_(0.0, 0.0, 0.0).clamp_min_(0)
             ascent.weights.addcmul_(self.ascent.weights, share)
             ascent.intercepts.addcmul_(self.ascent.intercepts, share)
-        self.gradient = gradient
-        self.size: Tensor = size
-        self.ascent: _Vector = ascent
+        self.gradient, self.size, self.ascent = gradient, size, ascent
 
     def step(self, loss: Loss, shares: Tensor) -> None:
         fits, ascent = self.fits, self.ascent
@@ -223,7 +223,7 @@ class _Preconditioner(PerCell):
         total = sums[..., -1:] + _MIN_CURVATURE
         firsts, seconds = sums[..., :-1].chunk(2, dim=-1)
         centres = firsts / total
-        spreads = torch.addcmul(seconds, firsts, centres, value=_DAMPING - 1)
+        spreads = torch.addcmul(seconds, firsts, centres, value=_SHRINKAGE - 1)
         rest = spreads[..., :4].mean(-1, keepdim=True) + l2  # as on the weakest axes
         return cls(centres, spreads + l2, total, rest)
 

@@ -50,14 +50,12 @@ def fit_few_rows(
         held_out = torch.zeros_like(labels, dtype=torch.bool).index_fill_(0, held, True)[None]
     plan = plan_for(ops, features, classes, penalties is None, device)
     loss = CrossEntropy.of(labels, classes, torch.promote_types(plan.dtype, torch.float32))
-    job, size = (
-        _Job(ops, loss, row_shares(features), held_out, plan, settings),
-        features.group_size(plan.bytes_per_cell),
-    )
+    job = _Job(ops, loss, row_shares(features), held_out, plan, settings)
 
     def fit_group(cells: slice) -> ProbeGrid:
         return job.fit(features.select(cells), None if penalties is None else penalties[cells])
 
+    size = features.group_size(plan.bytes_per_cell)
     return ProbeGrid.join(list(in_parts_that_fit(features.cells, size, fit_group)))
 
 
@@ -80,12 +78,12 @@ class _Job:
         gram = self.settings.gram(features, rows.design.values) if self.plan.as_gram else None
         span = replace(Span.of(self.ops, rows.design, gram), zero_sum=not loss.is_binary)
         shares, max_iter = self.row_weights[None], min(self.settings.max_iter, _MAX_ITER)
-        if l2 is None and held_out is not None:
+        if l2 is None:
+            assert held_out is not None
             judge = Judge(_STRONGEST, self._measure, partial(_in_noise, rows=len(features.rows)))
             l2, validation, fits = cross_validate(span, loss, judge, held_out, self.row_weights)
             minimize(span, loss, shares[:, None].to(dtype), l2, fits, _TOLERANCE, max_iter)
         else:
-            assert l2 is not None
             shares = shares if held_out is None else torch.cat([shares, ~held_out * shares])
             shares = (shares / shares.sum(1, keepdim=True))[:, None].to(dtype)
             fits, validation = Fits.without_features(span, loss, shares), torch.full_like(l2, torch.nan)
@@ -107,9 +105,8 @@ class _Job:
         """The most that rounding can have cost each objective."""
         outputs, shares = fits.outputs[:, 0, 0], self.row_weights.to(weights.dtype)
         # The outputs were only ever updated, through rounded products. One that is off by e costs at most e²/4.
-        drift = (self.ops.row_outputs(rows, weights, None) + fits.intercepts[:, 0, 0] - outputs).square_().sum(
-            1
-        ) @ shares
+        errors = self.ops.row_outputs(rows, weights, None) + fits.intercepts[:, 0, 0] - outputs
+        drift = errors.square_().sum(1) @ shares
         # Rounded features add noise to the gradient, in step with the residuals.
         noise = self.loss.derivatives(outputs, shares)[0].square_().sum((1, 2)) * (self.plan.width * rows.rounding**2)
         return drift / 4 + noise / (2 * self.loss.penalty_factor * l2)

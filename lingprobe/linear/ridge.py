@@ -1,7 +1,8 @@
 """Ridge probes for every cell, from one pass over the activations.
 
 The primal system is built from the features' moments, which serve every penalty. With fewer rows than features the
-dual one, with a weight for each row, is smaller.
+dual one, with a weight for each row, is smaller. The folds of a cross-validation are solved from the same sums, or
+by conjugate gradients where those would be large.
 """
 
 from collections.abc import Callable

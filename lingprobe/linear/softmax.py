@@ -1,7 +1,7 @@
 """Multinomial logistic probes for every cell.
 
-Few rows go to the solver in few_rows.py, and the rest to L-BFGS. There, under `l2="auto"`, each cell moves along a path
-of penalties, a decade at a time, while that pays on a held-out fifth of the rows.
+The shape decides between the solver in few_rows.py and L-BFGS. With L-BFGS, under `l2="auto"`, each cell moves along a
+path of penalties, a decade at a time, while that pays on a held-out fifth of the rows.
 """
 
 from collections.abc import Iterator

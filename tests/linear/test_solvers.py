@@ -99,8 +99,8 @@ def test_wide_correlated_cells(rows):
 def test_a_long_run_takes_fewer_iterations_with_each_class_s_own_curvature(monkeypatch):
     """Each class is spread along directions of its own, which no one basis suits."""
     torch.manual_seed(0)
-    labels, shapes = torch.arange(1500) % 12, torch.randn(12, 16, 16) * 0.5 ** torch.arange(16.0)[:, None]
-    X = torch.randn(1500, 1, 16) @ shapes[labels] + 0.3 * torch.randn(12, 1, 16)[labels]
+    labels, shapes = torch.arange(1500) % 12, torch.randn(12, 16, 16) * 0.3 ** torch.arange(16.0)[:, None]
+    X = torch.randn(1500, 1, 16) @ shapes[labels] + 0.5 * torch.randn(12, 1, 16)[labels]
     probe = SoftmaxProbe(1e-5).fit(X, labels)
     assert_softmax_optimal(X, labels, probe)
     monkeypatch.setattr("lingprobe.linear.lbfgs._MAX_BLOCK_ENTRIES", 0)
