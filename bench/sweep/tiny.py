@@ -149,7 +149,7 @@ def _shrunk(default: Any, text: Any, options: dict[str, Any], nested: Container[
     for name, value in values.items():
         if isinstance(value, transformers.PreTrainedConfig):
             changed[name] = _shrunk(value, text, options, _RESTATED)
-        elif name in lists and depth > LAYERS:
+        elif name in lists and len(value) > LAYERS:
             changed[name] = [_size(name.removesuffix("_per_layer"), value[layer]) for layer in kept]
         elif type(value) is int and re.search(r"token_(id|index)$|(pad|bos|eos)_index$", name):
             changed[name] = value if value < 8 else VOCABULARY - 1 - value % 13

@@ -237,7 +237,8 @@ def _saved_class(config: Any) -> Any:
     from transformers import AutoModel
 
     kind, saved = _head_class(config), config.architectures or ()
-    has_head = kind and any(name == kind.__name__ or name.endswith(("ForCausalLM", "LMHeadModel")) for name in saved)
+    endings = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration"
+    has_head = kind and any(name == kind.__name__ or name.endswith(endings) for name in saved)
     return kind if has_head else AutoModel
 
 

@@ -64,7 +64,7 @@ def down_projection(block: Call, tokens: list[tuple[int, ...]]) -> Call | None:
     # The outermost, so that an adapter counts with the map that it wraps.
     maps = [call for call in block.outermost(_is_linear) if call.module not in inside]
     ran = {part for call in maps for part in call.module.modules()}
-    if len(maps) not in (2, 3) or not ran.issuperset(filter(_is_linear, parts)):
+    if len(maps) not in (2, 3) or any(_is_linear(part) and part not in ran for part in parts):
         return None
     *ups, down = maps
     rows, hidden = shape_of(down.input)[:-1], shape_of(down.input)[-1:]

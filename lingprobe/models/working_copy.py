@@ -59,7 +59,7 @@ def plain_copy(model: nn.Module, device: torch.device | None, dtype: torch.dtype
         vars(module).pop("_output_capturing_hooks_installed", None)
         quantised.keep_packing(module)
         if dtype == torch.float64 and hasattr(vars(module).get("config"), "_experts_implementation"):
-            module.config._experts_implementation = "eager"  # the grouped product has no fp64
+            vars(module)["config"]._experts_implementation = "eager"  # the grouped product has no fp64
         if device is not None and is_placed(module):  # on one device there is nothing left to move
             del vars(module)["_hf_hook"]
             vars(module)["forward"] = vars(module).pop("_old_forward")
