@@ -19,6 +19,7 @@ from lingprobe.decoding.kv_cache import KVCache
 from lingprobe.decoding.linear import FrozenLinear, FusedGelu, Packer, apply_linear
 from lingprobe.decoding.shift import Place, Shift, Vectors, shifting
 from lingprobe.models.capture import like_lengths
+from lingprobe.models.quantised import is_quantised
 from lingprobe.models.sites import HEADS, RESIDUAL, SITES
 from lingprobe.models.spec import Layout, ModelSpec, find_model_spec
 from lingprobe.models.working_copy import FastGelu, is_customised, is_spread, plain_copy, speed_up
@@ -67,6 +68,10 @@ class Network:
 
     def copy(self) -> Network:
         return Network(plain_copy(self.model, None, None), self.device, self.is_customised)
+
+    @property
+    def is_quantised(self) -> bool:
+        return getattr(self.model, "is_quantized", False) or any(map(is_quantised, self.model.modules()))
 
     def takes(self, keyword: str) -> bool:
         return any(keyword in own for own in self._keywords)

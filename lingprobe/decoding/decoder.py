@@ -26,7 +26,8 @@ class FusedDecoder(ModelDecoder):
     def __init__(self, own: Network, operations: Operations, fit: FusedFit) -> None:
         super().__init__(own, fit.forward.network, operations)
         self._forward, self._trusted_length, self._failed_length = fit.forward, fit.length, self.context + 1
-        self.can_replay = fit.can_capture and not self.is_customised
+        # A replay runs no Python, and a user's code or a quantised layer may do something else at each token.
+        self.can_replay = fit.can_capture and not (self.is_customised or own.is_quantised)
         self.vocabulary, self.width = len(self.embeddings.weight), fit.hidden_width
         self.cached_layers, self.kv_heads = list(range(self.layers)), [fit.entry_shape[0]] * self.layers
         self._head_width = fit.entry_shape[1]

@@ -29,7 +29,6 @@ from lingprobe.decoding.past import (
 )
 from lingprobe.decoding.shift import Shift
 from lingprobe.decoding.trial import TOLERANCE, TRIAL_LENGTH, in_fp32, is_narrow, logit_distance, trial_tokens
-from lingprobe.models import quantised
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import Operations, allocate, full_precision, window_positions
 
@@ -262,14 +261,11 @@ class GeneralDecoder(ModelDecoder):
                 raise
             except Exception:  # the last trial reports it
                 error = None
-        is_quantised = getattr(own.model, "is_quantized", False) or any(
-            map(quantised.is_quantised, own.model.modules())
-        )
         failing = f"its forward, with its hooks, fails on {length} trial tokens, whole or one at a time"
         with _refusing(failing), torch.no_grad(), full_precision(self.device):
-            if error is None or is_quantised:
+            if error is None or own.is_quantised:
                 error = self._error(tokens, pads=False)
-                tolerance = _ROUGH_TOLERANCE if is_quantised or is_narrow(own) else tolerance
+                tolerance = _ROUGH_TOLERANCE if own.is_quantised or is_narrow(own) else tolerance
             if self.is_customised:  # a hook that adds noise does not agree with itself either
                 tolerance = max(tolerance, 3 * logit_distance(self._own_logits(tokens), self._own_logits(tokens)))
         if error > tolerance:

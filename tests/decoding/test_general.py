@@ -140,7 +140,7 @@ def test_a_quantised_model_steers_as_autograd_does(bits, tmp_path):
     tiny_model("llama", hidden_size=64, intermediate_size=128).save_pretrained(tmp_path)
     config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
     model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map="cpu")
-    options = PUBLISHED | {"length": 1}
+    options = PUBLISHED | {"num_iterations": 2}  # with enough tokens for a replay
     (sample,) = Steerer(model, tiny_tokenizer()).generate(PROMPT, [WORDS], **options)
     _, losses = published_sample(model.requires_grad_(False), CONTEXT, [bag_ids(WORDS)], None, Settings(**options))
     assert sample.loss[0] == pytest.approx(losses[0], abs=0.1 if bits == 8 else 1e-3)  # 8 bits round by the batch
