@@ -72,7 +72,7 @@ def contest(case: str, problem: Problem, peers: dict[str, Peer], budget: float, 
     device, (rows, _, width) = problem.train.device, problem.train.shape
     warm_up = synthetic(Shape(60, 1, 8, min(problem.classes, 3), problem.l2), device)
     # A GPU's kernels are compiled for each shape, and a CPU's loops once, for shapes large enough to use them.
-    fit_ours(problem if problem.train.is_cuda else problem.only(slice(1)), backend)
+    fit_ours(problem if problem.train.is_cuda else problem.in_groups()[0], backend)
     for name in peers.keys() - {COMPILED}:
         peers[name].fit(warm_up)
     seconds, megabytes, (probe, scores) = timed(partial(fit_ours, problem, backend), device, 2 * budget)

@@ -100,8 +100,11 @@ class Fits(PerCell):
 
     def averaged(self) -> Fits:
         """One fit for each cell, yet to be run."""
-        means = (own.mean(2, keepdim=True) for own in (self.weights, self.intercepts, self.outputs))
-        return Fits(*means, torch.zeros_like(self.iterations[:, :, :1]), torch.ones_like(self.running[:, :, :1]))
+        weights, intercepts, outputs = (
+            own.mean(2, keepdim=True) for own in (self.weights, self.intercepts, self.outputs)
+        )
+        iterations = torch.zeros_like(self.iterations[:, :, :1])
+        return Fits(weights, intercepts, outputs, iterations, iterations == 0)
 
     def update(self, cells: Tensor, others: Fits, wanted: Tensor | None = None) -> None:
         """Take over the others, or the wanted ones among them, as these cells' fits."""

@@ -57,7 +57,7 @@ class LbfgsState(NamedTuple):
         )
 
     def select(self, cells: Tensor) -> "LbfgsState":
-        return LbfgsState(*(own if own is None else own.index_select(0, cells) for own in self))
+        return self._make(own if own is None else own.index_select(0, cells) for own in self)
 
 
 def lbfgs_record(state: LbfgsState, loss: Tensor, gradient: Tensor) -> None:
