@@ -15,8 +15,8 @@ from bench.rows import Cases, Row
 from bench.timing import shared_folder
 from lingprobe import defaults, extract
 
-_TOLERANCES = 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6
-_NEWTON_STEPS = 4, 6, 8, 12, 20
+_TOLERANCES = 3e-4, 1e-4, 3e-5, 1e-5, 1e-6
+_NEWTON_STEPS = 6, 8, 12, 20
 _SENTIMENTS = {"very_negative": 0, "negative": 0, "neutral": 1, "positive": 2, "very_positive": 2}
 _SHAPES = [
     Shape(300, 12, 768, 2),
@@ -24,24 +24,25 @@ _SHAPES = [
     Shape(1500, 12, 2048, 3),
     Shape(5000, 12, 768, 2),
     Shape(300, 32, 8192, 2),
+    Shape(3000, 2, 4096, 2),
 ]
-_LARGEST = Shape(5000, 2, 8192, 2)
+_MAX_SEARCHED_NUMBERS = 1_500_000  # in a cell. The peers would cross-validate a larger one for minutes
 
 
 def cases(device: torch.device) -> Cases:
     makers: dict[str, Callable[[], Problem]] = {
-        "cities, 800 × 12 × 768, 2 classes": partial(_of_gpt2, "cities", "residual", device),
-        "cities, 800 × 12 × 3,072, 2 classes": partial(_of_gpt2, "cities", "mlp", device),
+        "cities, 480 × 12 × 768, 2 classes": partial(_of_gpt2, "cities", "residual", device),
+        "cities, 480 × 12 × 3,072, 2 classes": partial(_of_gpt2, "cities", "mlp", device),
         "SST, 300 × 12 × 3,072, 3 classes": partial(_of_gpt2, "SST", "mlp", device),
     }
-    makers |= {str(shape): partial(synthetic, shape, device) for shape in (*_SHAPES, _LARGEST)}
-    return {name: partial(race, name, make, searches=name != str(_LARGEST)) for name, make in makers.items()}
+    makers |= {str(shape): partial(synthetic, shape, device) for shape in _SHAPES}
+    return {name: partial(race, name, make) for name, make in makers.items()}
 
 
-def race(name: str, make: Callable[[], Problem], searches: bool = True, budget: float = 0.4) -> Iterator[Row]:
+def race(name: str, make: Callable[[], Problem], budget: float = 0.4) -> Iterator[Row]:
     problem = make()
     yield from contest(name, problem, peers_for(problem), budget)
-    if searches:
+    if problem.train[:, 0].numel() <= _MAX_SEARCHED_NUMBERS:
         problem = replace(problem, l2="auto")
         yield from contest(f"{name}, auto", problem, peers_for(problem), budget)
 
@@ -76,7 +77,7 @@ def _of_gpt2(name: str, site: str, device: torch.device) -> Problem:
 @cache
 def _table(name: str) -> pandas.DataFrame:
     if name == "cities":
-        table = pandas.read_csv(shared_folder() / "data/truth/cities.csv")[:1000]
+        table = pandas.read_csv(shared_folder() / "data/truth/cities.csv")[:600]
         return table.assign(text=table["statement"], group=table["city"].factorize()[0])
     table = pandas.read_table(shared_folder() / "data/sst/test.tsv", names=["label", "text"], quoting=3)
     table = table.sample(375, random_state=0).reset_index(drop=True)
