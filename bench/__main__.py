@@ -15,6 +15,7 @@ SUITES = (
     "shapes",
     "few_rows",
     "whole_job",
+    "truth",
     "gpt2",
     "steering",
     "families",

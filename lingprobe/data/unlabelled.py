@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lingprobe.data import is_raw_text
+from lingprobe.data.conllu import read_conllu
 from lingprobe.data.labelled import are_words, find_text_column, parsed_lists, read_texts, sentences_of
 from lingprobe.data.raw_text import has_tab_columns
-from lingprobe.data.sentence import Sentence
+from lingprobe.data.sentence import Sentence, from_words
 from lingprobe.data.tables import Columns, Data, Table, is_chat, is_path, is_table, named_sets, read_table
 from lingprobe.data.text_files import read_lines
 from lingprobe.utils.errors import InputError
@@ -74,10 +75,23 @@ def as_table(texts: Any) -> Data:
     return listed if listed and isinstance(listed[0], Mapping) else {"text": listed}
 
 
+def split_into_words(text: str) -> Sentence:
+    return from_words(_WORD.findall(text))
+
+
+def _treebank(path: str | Path) -> Texts:
+    sentences, fields = read_conllu(path), {"tokens": "form", "upos": "upos", "deprel": "deprel", "depth": "depth"}
+    cells = {name: [[getattr(word, own) for word in s.words] for s in sentences] for name, own in fields.items()}
+    return Texts(read_table(cells, Path(path).name, Columns()), "tokens", sentences, per_word=True)
+
+
 def read_unlabelled(data: Data, columns: Columns, per_word: bool | None = None) -> dict[str, Texts]:
     """Of each set. With `per_word` None, lists of words are read word by word, and all else as a whole."""
     found, likely = {}, columns.likely
     for name, own in named_sets(data, "data").items():
+        if is_path(own) and Path(own).suffix.lower() == ".conllu" and per_word is not False:
+            found[name] = _treebank(own)
+            continue
         # A label must not be read as the start of its text, whatever the file's name.
         if is_path(own) and is_raw_text(own) and not is_table(own) and not has_tab_columns(lines := read_lines(own)):
             table = read_table({"text": lines}, Path(own).name, columns)

@@ -16,9 +16,9 @@ from torch import Tensor
 from lingprobe import defaults
 from lingprobe.data import open_sentences
 from lingprobe.data.raw_text import Annotator, annotate_paragraphs
-from lingprobe.data.sentence import POOLERS, Sentence
+from lingprobe.data.sentence import POOLERS, Sentence, whole_text
 from lingprobe.data.tables import Columns, Data, is_path, is_table
-from lingprobe.data.unlabelled import as_table, read_unlabelled
+from lingprobe.data.unlabelled import as_table, read_unlabelled, split_into_words
 from lingprobe.linear.grid import Features
 from lingprobe.models.capture import capture
 from lingprobe.models.direction import Direction
@@ -201,18 +201,23 @@ class Probes:
     def _sentences(self, text: Any, data: Data, columns: Columns, spacy_model: str | Path) -> list[Sentence]:
         if (text is None) == (data is None):
             raise InputError("give either text or a data file")
-        data = as_table(text) if data is None else data
-        if table := self._table:
-            sets = read_unlabelled(data, columns, table.per_word).values()
-            return [sentence for own in sets for sentence in own.sentences]
-        if is_path(data) and not (is_table(data) or columns.text):
-            return open_sentences(data, partial(Annotator, spacy_model))()
-        sentences = [sentence for own in read_unlabelled(data, columns).values() for sentence in own.sentences]
-        if any(own.chat for own in sentences):
-            raise InputError("these probes take words, not chats")
-        if not any(own.markup for own in sentences):  # they came as lists of words
-            return sentences
-        return annotate_paragraphs([[own.text for own in sentences]], Annotator(spacy_model))
+        table, data = self._table, as_table(text) if data is None else data
+        strings = data.get("text", [None]) if text is not None and isinstance(data, dict) else [None]
+        if not all(isinstance(own, str) for own in strings):  # of plain strings, a blank one just has no rows
+            if not table and is_path(data) and not (is_table(data) or columns.text):
+                return open_sentences(data, partial(Annotator, spacy_model))()
+            sets = read_unlabelled(data, columns, table.per_word if table else None).values()
+            sentences = [sentence for own in sets for sentence in own.sentences]
+            if table or all(own.per_word for own in sets):
+                return sentences
+            if any(own.chat for own in sentences):
+                raise InputError("these probes take words, not chats")
+            strings = [own.text for own in sentences]
+        if not any(map(str.strip, strings)):
+            raise InputError("the text has no words")
+        if table:
+            return list(map(split_into_words if table.per_word else whole_text, strings))
+        return annotate_paragraphs([strings], Annotator(spacy_model))
 
     @property
     def _table(self) -> TableFacts | None:

@@ -77,7 +77,8 @@ def transfer_matrix(
 
 
 def _marked(row: pandas.Series) -> str:
-    return number(row["value"], row["metric"]) + ("*" if row["below_chance"] is True else " ")
+    figure = estimate(row) if row["condition"] == "probe" else number(row["value"], row["metric"])
+    return figure + ("*" if row["below_chance"] is True else " ")
 
 
 def matrix_sections(table: DataFrame, tasks: Tasks) -> Iterator[Section]:
@@ -95,8 +96,8 @@ def by_layer_sections(task: str, rows: DataFrame, facts: ColumnFacts) -> Iterato
     if len(facts.classes) != 2 and not facts.transfer_rows:
         return
     rows = rows[rows["metric"] == usual_metric(facts)]
-    columns = {"probe": {str(layer): estimate(row) for layer, row in layer_rows(rows).iterrows()}}
-    for condition in (MEAN_DIFFERENCE, *conditions(rows, "transfer")):
+    columns = {}
+    for condition in ("probe", MEAN_DIFFERENCE, *conditions(rows, "transfer")):
         if entries := {str(layer): _marked(row) for layer, row in layer_rows(rows, condition).iterrows()}:
             columns[condition.replace("transfer:", "on ", 1)] = entries
     legend = f"; * is {BELOW_CHANCE}" * any(entry.endswith("*") for own in columns.values() for entry in own.values())
@@ -109,8 +110,8 @@ def below_chance_notes(table: DataFrame, tasks: Tasks) -> Iterator[str]:
         own = layer_rows(table[(table["task"] == task) & (table["metric"] == metric)])
         if layers := ", ".join(map(str, own.index[own["below_chance"].fillna(False)])):
             yield (
-                f"{task}: the test rows score {BELOW_CHANCE} at layers: {layers}. That happens when rows come in pairs "
-                "with opposite labels and the split parts them; --group-column keeps them together"
+                f"{task}: the test rows score {BELOW_CHANCE} at layers: {layers}. That happens when the split parts "
+                "rows that share words and have opposite labels; a --group-column can keep them together"
             )
         lines = matrix_rows(table, {task: facts})
         lines = lines[lines["below_chance"].fillna(False) & (lines["condition"] != "probe")]

@@ -90,6 +90,25 @@ def test_two_ranks_share_the_work_and_give_the_scores_of_one(tiny_folder, treeba
     assert min(fits) > 0
 
 
+TABLES = """
+import sys, torch
+from lingprobe import extract, probe
+options = {"group_column": "group", "transfer": "negated-capitals", "l2": 1, "resamples": 0, "backend": "torch"}
+for distributed in True, False:
+    report = probe(sys.argv[1], ["capitals", "elements"], **options, memory="300MB", distributed=distributed)
+    found = extract(sys.argv[1], "elements", distributed=distributed)
+    results = found.layers, found.heads, report.probes.direction(1, "label@elements").vector
+    results += (torch.tensor(report.transfer(layer=2).to_numpy()),)
+    first = results if distributed else first
+torch.testing.assert_close(first, results, atol=1e-3, rtol=0)
+"""
+
+
+def test_two_ranks_probe_and_extract_tables_as_one_does(tiny_folder):
+    for status, _, errors in ranks(*[["-c", TABLES, tiny_folder]] * 2):
+        assert status == 0, errors
+
+
 def test_torchrun_probes_and_reports_once(tiny_folder, treebank, tmp_path):
     files = ["--model", tiny_folder, "--data", treebank[0], "--test", treebank[1]]
     printed = torchrun("probe", *files, "--tasks", "pos", "--struct", "--memory", "300MB", "--device", "cpu")

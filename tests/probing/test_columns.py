@@ -20,6 +20,7 @@ from torch.testing import assert_close
 
 from lingprobe import Direction, InputError, Probes, extract, probe, train_head
 from lingprobe.cli.main import main
+from lingprobe.data.conllu import read_conllu
 from lingprobe.probing.statistics import Bootstrap
 from lingprobe.report.report import command_parts, picture_name
 
@@ -243,6 +244,12 @@ def test_word_labels(pair):
     assert found.probes.apply("and she was", model=pair).label.tolist() == ["O", "B-X", "O"]
     words = extract(pair, rows[:2], layers=[0], heads=False).rows
     assert words.tokens.tolist() == rows[0]["tokens"] + rows[1]["tokens"]
+
+
+def test_extract_reads_a_treebank(pair, treebank):
+    found = extract(pair, treebank[1], layers=[0], heads=False)
+    words = [word for own in read_conllu(treebank[1]) for word in own.words]
+    assert (found.rows.upos.tolist(), len(found.layers)) == ([word.upos for word in words], len(words))
 
 
 def test_extract_keeps_the_order_within_any_memory(pair, tmp_path, monkeypatch):
