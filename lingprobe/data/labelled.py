@@ -81,7 +81,9 @@ def read_set(data: Data, name: str, columns: Columns) -> LabelledSet:
         rows = list(_by_word(table, column, cells[task], sentences, per_word))
         labels[task] = _numbers(table, column, rows) if task.startswith("target:") else _classes(table, column, rows)
     group = columns.group and table.find([columns.group], "--group-column")
-    groups = None if group is None else [_spelled(table, group, *pair) for pair in enumerate(table.cells(group))]
+    groups = (
+        None if group is None else [_loosely(_spelled(table, group, *pair)) for pair in enumerate(table.cells(group))]
+    )
     split = table.require(columns.split, "--split-column") if columns.split else table.find([GIVEN_SPLIT], "")
     held = None if split is None else _held(table, split)
     found = LabelledSet(table, text_column, sentences, labels, tasks, groups, held, per_word)
