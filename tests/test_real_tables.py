@@ -31,7 +31,7 @@ def statements(shared, name, rows):
 def assert_agrees(report, task, condition, metric, expected):
     found = report.table.set_index(["task", "condition", "metric", "layer"]).value
     found = [found[task, condition, metric, layer] for layer in LAYERS]
-    print(task, condition, metric, found, max(abs(a - b) for a, b in zip(found, expected, strict=True)))
+    print(task, condition, metric, max(abs(a - b) for a, b in zip(found, expected, strict=True)))
     assert found == pytest.approx(expected, abs=0.005)
 
 
@@ -63,7 +63,7 @@ def test_latitude_and_longitude(plain, shared):
 
 @pytest.mark.parametrize("role", ["assistant", "user"])
 def test_chats_by_role(plain, shared, role):
-    (model, tokenizer), table = plain, statements(shared, "cities", 160)
+    (model, tokenizer), table = plain, statements(shared, "cities", 320)
     turns = [{"user": "Tell me.", "assistant": "Yes."} | {role: text} for text in table.statement]
     chats = [
         [{"role": "system", "content": "Be brief."}, *({"role": k, "content": v} for k, v in own.items())]
