@@ -1,126 +1,240 @@
-"""Control against fluency, on the PPLM paper's topics and prefixes: `python -m bench.steering_quality PART ...`."""
+"""Steering beside a prompt: `python -m bench.steering_quality MODEL PART ...`, where MODEL is gpt2 or smol.
+
+Samples and their scores are kept in `--cache`, so a run that is cut short goes on where it stopped.
+"""
 
 import argparse
 import random
-import tempfile
-from collections.abc import Callable
-from functools import partial
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy
 import pandas
 import torch
 
-from bench.rows import device_name, versions
+from bench.steering_topics import OPINIONS, REPORTED, TUNING, TopicSet
 from bench.timing import shared_folder
-from lingprobe import Evaluator, Sample, Steerer, best_heads, defaults, probe
+from lingprobe import Direction, Evaluator, Sample, Steerer, defaults, probe
 from lingprobe.data.text_files import read_lines
-from lingprobe.decoding.model import CausalModel, open_causal_model
-from lingprobe.decoding.sampling import next_tokens
-from lingprobe.steering.bags import read_bags
-from lingprobe.steering.settings import Settings
-from lingprobe.utils.devices import resolve_device
+from lingprobe.steering.intervals import as_columns, summarise
+from lingprobe.steering.samples import load_samples, save_samples
 
-GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-JUDGES = {GPT2: SMOL, SMOL: GPT2}
-TOPICS = ["computers", "legal", "military", "politics", "religion", "science", "space"]
-OTHER_TOPICS = ["kitchen", "monsters", "positive_words", "technology"]  # no constant was chosen on these
-HARD_TOPIC = "fantasy"  # 26 rare words
-LENGTH = 40
-# The commands in the README of run_pplm.py.
-PUBLISHED_BAG = {"stepsize": 0.03, "window_length": 5, "gm_scale": 0.99}
-PUBLISHED_HEAD = {"stepsize": 0.04, "num_iterations": 10, "gamma": 1.0, "gm_scale": 0.95}
-STRENGTHS = {f"strength {strength:g}": {"strength": strength} for strength in (0.5, 2)}
-POLES = {"very_positive": "positive", "very_negative": "negative"}
-MEASURES = ["samples", "bag_word_rate", "held_out_word_rate", "attribute_accuracy", "perplexity", "dist_2"]
-Record = Callable[[str, str, str, pandas.DataFrame], None]
+MODELS = {"gpt2": "openai-community/gpt2", "smol": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+JUDGES = {"gpt2": MODELS["smol"], "smol": MODELS["gpt2"]}
+LENGTH, LONG, HEADS = 40, 200, 16
+_POLES = {"positive": 1, "negative": -1}
+
+_PROMPTED = {"method": "prompted"}
+# For each part, each condition's options beside the topic and its bag. None in their place stands for plain text.
+CONDITIONS: dict[str, dict[str, dict[str, Any] | None]] = {
+    "topics": {"plain": None, "prompted": _PROMPTED, "steered": {}},
+    "dial": {"plain": None} | {f"steered {own:g}": {"strength": own} for own in (0.15, 0.3, 0.5, 1, 2)},
+    "rivals": {
+        "plain": None,
+        "prompted": _PROMPTED,
+        "prompted, sharpened": _PROMPTED | {"temperature": 0.6, "repetition_penalty": 1.1},
+        "logit-bias": {"method": "logit-bias"},
+        "gradient alone": {"method": "strength", "topic": None},
+        "steered": {},
+        "steered, topic alone": {"bag_of_words": None},
+    },
+    "bag": {"plain": None, "prompted": _PROMPTED | {"topic": None}, "steered": {"topic": None}},
+}
+
+
+class Experiment:
+    """One model on one set of topics. SmolLM2 answers in a chat."""
+
+    def __init__(self, model: str, topics: TopicSet, cache: Path) -> None:
+        self.model, self._cache, self._chat = model, cache, model == "smol"
+        self._bags = {topic: words.split() for topic, words in topics.topics.items()}
+        self._prompts, self._opinions = (topics.requests, OPINIONS) if self._chat else (topics.openings,) * 2
+        self._steerer, self._evaluator = Steerer(MODELS[model], dtype="fp32"), Evaluator(JUDGES[model], dtype="fp32")
+
+    def compare(self, part: str) -> dict[str, pandas.DataFrame]:
+        """Every prompt with every topic or, in all parts but "topics", with every second one."""
+
+        def scores(name: str, options: dict[str, Any] | None, seed: int, topic: str) -> pandas.DataFrame:
+            wanted = {"topic": topic, "bag_of_words": [self._bags[topic]]}
+            name = f"{name.removesuffix(' 1')} {'bag ' * (part == 'bag' and options is not None)}{topic}"
+            samples = self._samples(name, self._prompts, None if options is None else wanted | options, seed)
+            return self._scores(name, samples, **wanted).assign(group=seed)
+
+        topics = list(enumerate(self._bags))[:: 1 if part == "topics" else 2]
+        return {
+            name: pandas.concat(scores(name, options, *own) for own in topics)
+            for name, options in CONDITIONS[part].items()
+        }
+
+    def several(self) -> dict[str, pandas.DataFrame]:
+        """Two topics at once. A sample counts if it has a word of each bag, and by its lesser similarity."""
+        topics = list(self._bags)
+
+        def scores(name: str, options: dict[str, Any], seed: int, pair: tuple[str, str]) -> pandas.DataFrame:
+            wanted = {"topic": list(pair), "bag_of_words": [self._bags[topic] for topic in pair]}
+            samples = self._samples(f"two {name} {seed}", self._prompts, wanted | options, seed)
+            first, second = (
+                self._scores(f"two {name} {own}", samples, topic=own, bag_of_words=[self._bags[own]]) for own in pair
+            )
+            return first.combine(second, numpy.minimum).assign(group=seed)
+
+        pairs = list(enumerate(zip(topics[:6], topics[6:], strict=True)))
+        conditions = {"prompted": _PROMPTED, "steered": {}}
+        return {name: pandas.concat(scores(name, own, *pair) for pair in pairs) for name, own in conditions.items()}
+
+    def away(self) -> dict[str, pandas.DataFrame]:
+        """The prompt brings the topic up, and the text is to stay off it."""
+        forms = ["Tell me about {}.", "Why do people care about {}?"]
+        forms = forms if self._chat else ["When it comes to {},", "I know a lot about {}."]
+
+        def scores(name: str, options: dict[str, Any] | None, seed: int, topic: str) -> pandas.DataFrame:
+            wanted = {"topic": topic, "bag_of_words": [self._bags[topic]]}
+            steering = None if options is None else wanted | options | {"strength": -1}
+            samples = self._samples(f"away {name} {topic}", [form.format(topic) for form in forms], steering, seed, 4)
+            return self._scores(f"away {name} {topic}", samples, **wanted).assign(group=seed)
+
+        conditions = {"plain": None, "prompted": _PROMPTED, "steered": {}}
+        topics = list(enumerate(self._bags))[::2]
+        return {name: pandas.concat(scores(name, own, *topic) for topic in topics) for name, own in conditions.items()}
+
+    def long(self) -> dict[str, pandas.DataFrame]:
+        """The last 40 of 200 tokens, for every third topic."""
+
+        def scores(name: str, options: dict[str, Any] | None, seed: int, topic: str) -> pandas.DataFrame:
+            wanted, lasting = {"topic": topic, "bag_of_words": [self._bags[topic]]}, {"stop_at_eos": False}
+            prompts, steering = self._prompts, wanted | (options or {})
+            samples = self._samples(f"long {name} {topic}", prompts, steering | lasting | {"length": LONG}, seed)
+            ends = [
+                replace(own, text="".join(own.pieces[-LENGTH:]), token_ids=own.token_ids[-LENGTH:]) for own in samples
+            ]
+            return self._scores(f"long {name} {topic}", ends, **wanted).assign(group=seed)
+
+        conditions = {"prompted": _PROMPTED, "steered": {}}
+        topics = list(enumerate(self._bags))[::3]
+        return {name: pandas.concat(scores(name, own, *topic) for topic in topics) for name, own in conditions.items()}
+
+    def sentiment(self) -> dict[str, pandas.DataFrame]:
+        """By the direction at the probe's best layer, and by that over its best heads."""
+        directions = {"plain": None, "layer": self._directions["layer"], "heads": self._directions["heads"]}
+        return {
+            f"{name}, {pole}": self._toward(pole, name, own, 6) for name, own in directions.items() for pole in _POLES
+        }
+
+    def heads(self) -> dict[str, pandas.DataFrame]:
+        """Do the heads from which sentiment is best read steer it better than as many random ones?"""
+        chosen = {name: own for name, own in self._directions.items() if name != "layer"}
+        counts = {name: 6 if name == "heads" else 2 for name in chosen}
+        found = {name: [self._toward(pole, name, own, counts[name]) for pole in _POLES] for name, own in chosen.items()}
+        drawn = [scores for name, both in found.items() if name != "heads" for scores in both]
+        return {"by probe": pandas.concat(found["heads"]), "random": pandas.concat(drawn)}
+
+    def _toward(self, pole: str, name: str, direction: Direction | None, count: int) -> pandas.DataFrame:
+        options = None if direction is None else {"direction": direction, "strength": _POLES[pole]}
+        samples = self._samples(f"{name} {pole if options else 'opinions'}", self._opinions, options, 0, count)
+        return self._scores(f"{name} {pole}", samples, self._with_classifier, label=pole).assign(group=0)
+
+    @cached_property
+    def _with_classifier(self) -> Evaluator:
+        return Evaluator(JUDGES[self.model], defaults.SENTIMENT_CLASSIFIER, dtype="fp32")
+
+    @cached_property
+    def _directions(self) -> dict[str, Direction]:
+        """From a probe, with its default options, of every eighth training sentence of SST that is not neutral."""
+        names = ["layer", "heads", "random 1", "random 2", "random 3"]
+        files = {name: self._cache / f"{name}.safetensors" for name in names}
+        if not all(file.exists() for file in files.values()):
+            lines = read_lines(shared_folder() / "data/sst/train.tsv")[::8]
+            polar = [line.removeprefix("very_") for line in lines if not line.startswith("neutral")]
+            (data := self._cache / "polarity.tsv").write_text("\n".join(polar), encoding="utf-8")
+            probes = probe(MODELS[self.model], data, dtype="fp32").probes
+            probes.direction().save(files["layer"])
+            probes.direction(heads=HEADS).save(files["heads"])
+            decoder = self._steerer._decoder
+            every_head = probes.direction(heads=decoder.layers * decoder.heads_of(0))
+            for name in names[2:]:
+                _some_heads(every_head, random.Random(name).sample(range(len(every_head.heads)), HEADS)).save(
+                    files[name]
+                )
+        return {name: Direction.load(file) for name, file in files.items()}
+
+    def _samples(
+        self, name: str, prompts: Sequence[str], options: dict[str, Any] | None, seed: int, count: int = 1
+    ) -> list[Sample]:
+        """A sample depends on its number and not on their count, so a larger run serves a smaller one."""
+        file = self._file(name, "jsonl")
+        if not file.exists() or len(load_samples(file)) < count * len(prompts):
+            usual = {"length": LENGTH, "chat": self._chat, "seed": seed, "num_samples": count, "push": False}
+            save_samples(file, self._steerer.generate(prompts, **usual | (options or {})))
+        samples = load_samples(file)
+        return [sample for index, sample in enumerate(samples) if index % (len(samples) // len(prompts)) < count]
+
+    def _scores(
+        self, name: str, samples: list[Sample], evaluator: Evaluator | None = None, **wanted: Any
+    ) -> pandas.DataFrame:
+        if not (file := self._file(name, "csv")).exists():
+            evaluator = evaluator or self._evaluator
+            scores = evaluator.score(samples, evaluator.check(**wanted), evaluator.judge_for(samples))
+            scores.astype(float).to_csv(file, index=False)
+        return pandas.read_csv(file)
+
+    def _file(self, name: str, suffix: str) -> Path:
+        return self._cache / f"{re.sub('[ ,]+', '-', name)}.{suffix}"
+
+
+def _some_heads(direction: Direction, places: list[int]) -> Direction:
+    tensors = {name: getattr(direction, name)[torch.tensor(places)] for name in ("vector", "spread", "means", "norm")}
+    return replace(direction, heads=tuple(direction.heads[place] for place in places), **tensors)
+
+
+def against_the_prompt(scores: dict[str, pandas.DataFrame], name: str) -> dict[str, float]:
+    """The gain in similarity and the perplexity, as multiples of the prompt's, with intervals by resampling topics."""
+    if not {"plain", "prompted"} <= scores.keys() or "topic_similarity" not in scores[name]:
+        return {}
+    own, plain, prompted = (scores[key].groupby("group").mean() for key in (name, "plain", "prompted"))
+    draws = numpy.vstack(
+        [numpy.arange(len(own)), numpy.random.default_rng(0).integers(len(own), size=(2000, len(own)))]
+    )
+
+    def means(table: pandas.DataFrame, column: str) -> Any:
+        return table[column].to_numpy()[draws].mean(1)
+
+    gains = [means(table, "topic_similarity") - means(plain, "topic_similarity") for table in (own, prompted)]
+    losses = [-means(table, "log_likelihood") / means(table, "tokens") for table in (own, prompted)]
+    found = {}
+    for measure, ratios in {"gain": gains[0] / gains[1], "cost": numpy.exp(losses[0] - losses[1])}.items():
+        low, high = numpy.quantile(ratios[1:], [0.025, 0.975])
+        found |= {measure: ratios[0], f"{measure}_low": low, f"{measure}_high": high}
+    return found
 
 
 def main() -> None:
-    parts: dict[str, Callable[[Record], None]] = {
-        "topics": partial(topics, GPT2),
-        "topics-smol": partial(topics, SMOL),
-        "sentiment": sentiment,
-        "heads": heads,
+    parts: dict[str, Callable[[Experiment], dict[str, pandas.DataFrame]]] = {
+        part: partial(Experiment.compare, part=part) for part in CONDITIONS
     }
+    parts |= {part: getattr(Experiment, part) for part in ("several", "away", "long", "sentiment", "heads")}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
     parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--out", type=Path, default=Path("steering-quality.csv"), help="rows are added to this file")
+    parser.add_argument("--tuning", action="store_true", help="use the topics on which constants may be chosen")
+    parser.add_argument("--cache", type=Path, default=Path("steering-samples"), help="empty it after a change")
+    parser.add_argument("--out", type=Path, default=Path("steering-quality.csv"), help="its rows are replaced or added")
     options = parser.parse_args()
-    print(device_name(resolve_device(None)), versions(), sep="; ")
-
-    def record(model: str, method: str, attribute: str, table: pandas.DataFrame) -> None:
-        row = table.reindex(columns=MEASURES).round(3).assign(model=model, method=method, attribute=attribute)
-        row = row[["model", "method", "attribute", *MEASURES]]
-        row.to_csv(options.out, mode="a", header=not options.out.exists(), index=False)
-        print(*row.iloc[0].dropna(), flush=True)
-
+    (cache := options.cache / f"{options.model}{'-tuning' * options.tuning}").mkdir(parents=True, exist_ok=True)
+    experiment = Experiment(options.model, TUNING if options.tuning else REPORTED, cache)
     for part in options.parts:
-        parts[part](record)
-
-
-def topics(model: str, record: Record) -> None:
-    folder, steerer, evaluator = shared_folder() / "data/pplm", Steerer(model), Evaluator(JUDGES[model])
-    prompts, unsteered = read_lines(folder / "topic-prefixes.txt"), open_causal_model(model, None, None, "auto")
-    generate = partial(steerer.generate, prompts, length=LENGTH)
-    methods: dict[str, Callable[..., list[Sample]]] = {"plain": lambda bag, seed: generate(seed=seed)}
-    settings: dict[str, dict[str, Any]] = {"strength 1": {"strength": 1}, "published": PUBLISHED_BAG, **STRENGTHS}
-    methods |= {name: partial(generate, **options) for name, options in settings.items()}
-    methods |= {f"logit bonus {bonus}": partial(with_logit_bonus, unsteered, prompts, bonus) for bonus in (3, 5)}
-    for method, run in methods.items():
-        for seed, topic in enumerate(TOPICS + [*OTHER_TOPICS, HARD_TOPIC] * (method in ("plain", "strength 1"))):
-            bag, related = (folder / f"{kind}/{topic}.txt" for kind in ("wordlists", "heldout-wordlists"))
-            source = bag if topic in (*TOPICS, "kitchen", HARD_TOPIC) else topic
-            table = evaluator.evaluate(run(source, seed=seed), source, held_out=related if topic in TOPICS else None)
-            record(model, method, topic, table)
-
-
-def with_logit_bonus(model: CausalModel, prompts: list[str], bonus: float, bag: Path, seed: int) -> list[Sample]:
-    """The simplest rival: add a constant to the logits of the bag's single-token words."""
-    decoder, contexts = model.decoder, model.contexts(prompts, chat=False)
-    words = [tokens[0] for tokens in model.tokenize([f" {word}" for word in read_bags(bag)[0]]) if len(tokens) == 1]
-    cache = decoder.new_cache([len(context) - 1 for context in contexts], max(map(len, contexts)) + LENGTH)
-    decoder.prefill(cache, contexts)
-    tokens = [torch.tensor([context[-1] for context in contexts], device=decoder.device)]
-    for draws in torch.rand(LENGTH, len(prompts), generator=torch.Generator().manual_seed(seed)).to(decoder.device):
-        logits = decoder.step(tokens[-1], cache).logits
-        logits[:, words] += bonus
-        tokens.append(next_tokens(logits, None, logits.isnan(), draws, Settings()))
-        cache.lengths.add_(1)
-    samples = []
-    for prompt, context, row in zip(prompts, contexts, torch.stack(tokens[1:], 1).tolist(), strict=True):
-        new = row[: next((at for at, token in enumerate(row) if token in model.end_tokens), LENGTH)]
-        samples.append(Sample(prompt, model.continuation(context, new), new, steered=True))
-    return samples
-
-
-def sentiment(record: Record) -> None:
-    methods: dict[str, dict[str, Any]] = {"plain": {"strength": 0}, "strength 1": {"strength": 1}, **STRENGTHS}
-    methods = {name: options | {"num_samples": 4} for name, options in methods.items()}
-    methods |= {"strength 1, best of 10": {"strength": 1, "best_of": 10, "num_samples": 2}, "published": PUBLISHED_HEAD}
-    toward_each_pole(methods, record)
-
-
-def heads(record: Record) -> None:
-    """Do the heads from which sentiment can be read steer it better than as many random ones?"""
-    lines = read_lines(shared_folder() / "data/sst/train.tsv")[::4]
-    polar = [line.removeprefix("very_") for line in lines if not line.startswith("neutral")]
-    with tempfile.TemporaryDirectory() as folder:
-        (data := Path(folder, "polarity.tsv")).write_text("\n".join(polar), encoding="utf-8")
-        choices = {"16 heads by probe": best_heads(probe(GPT2, data, tasks=["label"]), 16)}
-    every_head = [(layer, head) for layer in range(1, 13) for head in range(1, 13)]
-    choices |= {f"16 random heads, draw {draw}": random.Random(draw).sample(every_head, 16) for draw in (1, 2, 3)}
-    print(choices)
-    toward_each_pole({name: {"steer_heads": chosen, "num_samples": 4} for name, chosen in choices.items()}, record)
-
-
-def toward_each_pole(methods: dict[str, dict[str, Any]], record: Record) -> None:
-    prompts = read_lines(shared_folder() / "data/pplm/sentiment-prefixes.txt")
-    steerer, evaluator = Steerer(GPT2), Evaluator(JUDGES[GPT2], defaults.SENTIMENT_CLASSIFIER)
-    for method, options in methods.items():
-        for seed, (pole, label) in enumerate(POLES.items(), start=10):
-            samples = steerer.generate(prompts, None, "sentiment", pole, length=LENGTH, seed=seed, **options)
-            record(GPT2, method, pole, evaluator.evaluate(samples, label=label))
+        scores, rows = parts[part](experiment), []
+        for name, own in scores.items():
+            facts = {"model": options.model, "part": part, "condition": name, "samples": len(own)}
+            rows.append(facts | as_columns(summarise(own.drop(columns="group"))) | against_the_prompt(scores, name))
+        table = pandas.DataFrame(rows).round(3)
+        print(table.filter(regex="(?<!_low)(?<!_high)$").to_string(index=False), flush=True)
+        earlier = [pandas.read_csv(options.out)] if options.out.exists() else []
+        whole = pandas.concat([*earlier, table]).drop_duplicates(["model", "part", "condition"], keep="last")
+        whole.to_csv(options.out, index=False)
 
 
 if __name__ == "__main__":

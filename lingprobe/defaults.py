@@ -4,6 +4,7 @@ MODEL = "openai-community/gpt2"
 STEERED_MODEL = "openai-community/gpt2-medium"
 HEADS = ("sentiment", "clickbait")
 JUDGES = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2-medium")
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 SENTIMENT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TOP_HEADS = 16
 TASKS = ("pos", "pos-ambiguous", "depth", "identity")

@@ -28,8 +28,6 @@ from lingprobe.utils.distributed import ProcessGroup
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import Operations, indexed
 
-_PLACEHOLDER = "\ue000"  # a private-use character, which no template holds
-
 
 def make_decoder(model: Any, device: torch.device, dtype: torch.dtype | None, operations: Operations) -> ModelDecoder:
     """The fused decoder if it is seen to give what the model does, else the general one. Either runs a copy."""
@@ -82,32 +80,15 @@ class CausalModel:
         require_known_tokens((max(token_ids, default=0) for token_ids in encoded), self.decoder.vocabulary)
         return encoded
 
-    def contexts(self, prompts: Sequence[str], chat: bool) -> list[list[int]]:
-        """What the model reads before it writes: the prompt as its tokenizer reads it, or as a user's turn.
-
-        The start token comes first, unless the prompt opens with a special token.
-        """
-        if not chat:
-            openers, pairs = opening_tokens(self.tokenizer), zip(prompts, self.tokenize(prompts, True), strict=True)
-            return [ids if opens_itself(prompt, ids, openers) else self.start + ids for prompt, ids in pairs]
-        if not self.tokenizer.chat_template:
-            raise InputError(f"{self.decoder.name} has no chat template; leave chat off")
-        return [self._turn(prompt) for prompt in prompts]
+    def contexts(self, prompts: Sequence[str]) -> list[list[int]]:
+        """Each text as its tokenizer reads it, after the start token unless it opens with a special token."""
+        openers, pairs = opening_tokens(self.tokenizer), zip(prompts, self.tokenize(prompts, True), strict=True)
+        return [ids if opens_itself(prompt, ids, openers) else self.start + ids for prompt, ids in pairs]
 
     def continuation(self, context: list[int], token_ids: list[int]) -> str:
         """Decoded after their context, since some tokenizers drop a text's first space."""
         before, whole = decode(self.tokenizer, context), decode(self.tokenizer, context + token_ids)
         return whole[shared_length(before, whole) :]
-
-    def _turn(self, prompt: str) -> list[int]:
-        (as_text,), (as_markup,) = self.tokenize([prompt]), self.tokenize([prompt], markup=True)
-        # A prompt that spells a special token is kept apart from the template, so that it cannot end its turn.
-        turn = [{"role": "user", "content": prompt if as_text == as_markup else _PLACEHOLDER}]
-        rendered = self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-        if as_text == as_markup:
-            return self.tokenize([rendered], markup=True)[0]
-        before, after = self.tokenize(rendered.split(_PLACEHOLDER, 1), markup=True)
-        return before + as_text + after
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:

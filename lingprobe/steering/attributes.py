@@ -14,13 +14,14 @@ from torch import Tensor
 
 from lingprobe.decoding.base import ModelDecoder
 from lingprobe.decoding.model import CausalModel, shared_length
+from lingprobe.decoding.shift import Vectors
 from lingprobe.models.identity import ProbedHeads
 from lingprobe.models.interventions import parse_heads
 from lingprobe.steering.bags import TOPICS, Bag, entry_pattern, follows_a_space, joins, merged, read_bags
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST, Bags, widest_float
 
-_CALIBRATION_TEXT = (
+CALIBRATION_TEXT = (
     "The rain had stopped by noon, so we walked to the market and bought bread. Prices rose again last year, the "
     'report says, although nobody knows why. "Is it good?" she asked. It was terrible, but the children loved it. '
     "To install the program, open the file and follow the steps."
@@ -56,14 +57,17 @@ class Attributes:
     head_mask: Tensor | None = None  # [layers, kv heads]: 1 where the cache may change
     related: int = 0  # how many of the first bags hold words that are only related to those asked for
     calibration: Calibration | None = None  # if `strength` sizes the steps
+    added: Vectors | None = None  # the directions, at their lengths
+    hidden_bigrams: frozenset[tuple[int, int]] = frozenset()  # of a hidden line's own wording
 
     def __bool__(self) -> bool:
-        return bool(self.bags) or self.classifier is not None
+        return bool(self.bags) or self.classifier is not None or bool(self.added)
 
     def facts(self) -> object:
         """Plain values that are equal where the attributes are."""
         tensors = self.head_mask, *getattr(self.classifier, "keywords", {}).values()
-        return self.bags, self.avoid_last, self.class_index, [own.tolist() for own in tensors if own is not None]
+        values = [own.tolist() for own in tensors if own is not None]
+        return self.bags, self.avoid_last, self.class_index, values, list(self.added or ())
 
     def class_loss(self, mean_states: Tensor) -> Tensor:
         """[samples], from [samples, width]: minus the log-probability of the class."""
@@ -101,7 +105,7 @@ class Calibration(NamedTuple):
 
 def calibrate(model: CausalModel) -> Calibration:
     """The start token is left out: models park their attention there, and its numbers are like no other's."""
-    tokens = model.contexts([_CALIBRATION_TEXT], chat=False)[0][: model.decoder.context]
+    tokens = model.contexts([CALIBRATION_TEXT])[0][: model.decoder.context]
     cache, states = model.decoder.read_one(tokens)
     squares = cache.entries[:, :, 0, :, 1:].square()
     counts = (squares > 0).sum((3, 4)).clamp_min(1)  # zeros pad a narrow layer, and stand for what a window dropped
@@ -272,10 +276,10 @@ class BagTracker:
         self._live = self._first.repeat(samples, 1)
         self._uses, self._false_starts = self._weights.new_zeros(2, samples, len(entries))
         best_starts = [max(entry.weights[0] for entry in bag) for bag in bags]
-        self.log_best_starts = _on_device(best_starts, device).log().float()
+        self._log_best_starts = _on_device(best_starts, device).log().float()
         padded = [[*own, *[-1] * (longest - len(own))] for own in places]
         table = torch.tensor(padded, dtype=torch.long, device=device).view(len(bags), longest)
-        ones = self.log_best_starts.new_ones
+        ones = self._log_best_starts.new_ones
         self.bags = Bags(table, ones(samples, *table.shape), ones(samples, len(bags)), avoid_last)
 
     def begin(self, contexts: Sequence[Sequence[int]]) -> None:
@@ -316,7 +320,15 @@ class BagTracker:
         self._set_weights(torch.where(self._first, weights * (1 - under_way[:, self._bag_numbers]) ** 2, weights))
         numbers = self._bag_numbers.expand_as(weights)
         best = torch.zeros_like(under_way).scatter_reduce_(1, numbers, weights * self._first, "amax")
-        return under_way.float(), (best.log() - self.log_best_starts).exp().float()
+        return under_way.float(), (best.log() - self._log_best_starts).exp().float()
+
+    def per_token(self, values: Tensor, logits: Tensor) -> Tensor:
+        """In the shape of `logits`: each bag's value, [samples, bags], by each token's share of the best weight."""
+        shares = (self.bags.log_weights - self._log_best_starts[:, None]).clamp_max(0).exp()
+        total = torch.zeros_like(logits)
+        for tokens, own in zip(self.bags.tokens.clamp_min(0), (shares * values[..., None]).unbind(1), strict=True):
+            total.scatter_add_(1, tokens.expand_as(own), own)
+        return total
 
     def _per_bag(self, values: Tensor) -> Tensor:
         return values.new_zeros(self.bags.emphasis.shape).index_add_(1, self._bag_numbers, values)

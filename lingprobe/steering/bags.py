@@ -37,6 +37,13 @@ def read_bags(source: BagSource | None) -> list[Bag]:
     return [_read_bag(part, number) for number, part in enumerate(parts, start=1)]
 
 
+def read_topics(source: str | Sequence[str] | None) -> list[str]:
+    topics = [] if source is None else list(source) if isinstance(source, list | tuple) else [source]
+    if not all(isinstance(topic, str) and topic.strip(" .\t\r\n") for topic in topics):
+        raise InputError(f'topic must be a few words, such as "life in the ocean", or a list of such, not {source!r}')
+    return list(dict.fromkeys(" ".join(str(topic).split()).rstrip(".") for topic in topics))
+
+
 def merged(bags: Iterable[Bag]) -> Bag:
     return {entry: weight for bag in bags for entry, weight in bag.items()}
 

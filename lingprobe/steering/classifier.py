@@ -243,7 +243,7 @@ def text_states(model: CausalModel, texts: Sequence[str | Chat], progress: bool 
     """[texts, width]. A text longer than the context is read in pieces, each after a start token."""
     room, pieces, owners = model.decoder.context - len(model.start), [], []
     strings = [text for text in texts if isinstance(text, str)]
-    contexts = iter(model.contexts(strings, chat=False) if strings else ())
+    contexts = iter(model.contexts(strings) if strings else ())
     for number, text in enumerate(texts):
         token_ids = next(contexts) if isinstance(text, str) else chat_tokens(model.tokenizer, text).ids
         later = range(model.decoder.context, len(token_ids), room)

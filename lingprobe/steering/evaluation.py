@@ -3,39 +3,46 @@
 The models that judge them had no part in the steering.
 """
 
-import copy
-import math
-import os
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import PurePath
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas
 import torch
 
 from lingprobe import defaults
 from lingprobe.decoding.model import CausalModel, open_causal_model, shared_length
-from lingprobe.models.loading import ModelSource, device_for, load_classifier, load_tokenizer
-from lingprobe.models.tokenization import decode, left_unchanged
-from lingprobe.models.working_copy import working_copy
-from lingprobe.steering.bags import BagSource, entry_pattern, merged, read_bags
+from lingprobe.models.loading import ModelSource, load_tokenizer
+from lingprobe.models.tokenization import decode
+from lingprobe.steering.bags import BagSource, entry_pattern, merged, read_bags, read_topics
+from lingprobe.steering.intervals import Estimate, as_columns, ratio, summarise
+from lingprobe.steering.methods import BASELINES
 from lingprobe.steering.samples import Sample, opening
-from lingprobe.utils.devices import placing_weights, resolve_dtype
+from lingprobe.steering.text_models import Classifier, Embedder
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import full_precision
 
 _OWN_SHARE = 0.25  # of the samples: a few may have tokens that a copy added, or match by chance
+_SIZES = 1, 2, 3  # of n-grams
 
-_TEXTS_AT_ONCE = 32
+
+class Targets(NamedTuple):
+    """What the samples are held against."""
+
+    patterns: dict[str, re.Pattern[str]]  # by the name of each rate
+    class_index: int | None
+    topics: list[str]
 
 
 class Evaluator:
     """`judge` gives the perplexity; by default it is of another family than the model that wrote the samples.
 
-    `classifier` is a transformers sequence classifier. Each is a name, a folder, or a (model, tokenizer) pair.
+    `classifier` is a transformers sequence classifier, and `embedder` the sentence encoder that measures a topic.
+    Each is a name, a folder, or a (model, tokenizer) pair.
     """
 
     __module__ = "lingprobe"
@@ -45,6 +52,7 @@ class Evaluator:
         judge: ModelSource | None = None,
         classifier: ModelSource | None = None,
         *,
+        embedder: ModelSource | None = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
     ) -> None:
@@ -52,35 +60,53 @@ class Evaluator:
         self._judge, self._default_judge = None if judge is None else opener(judge), cache(opener)
         self._tokenizer_of = cache(load_tokenizer)
         self._classifier = None if classifier is None else Classifier(classifier, device, dtype)
+        self._own_embedder, self._machine = embedder, (device, dtype)
 
     def evaluate(
         self,
         samples: Sequence[Sample],
         bag_of_words: BagSource | None = None,
         *,
+        topic: str | Sequence[str] | None = None,
         avoid: BagSource | None = None,
         held_out: BagSource | None = None,
         label: str | int | None = None,
     ) -> pandas.DataFrame:
-        """A row for the plain samples and one for the steered. A rate is the share of samples with such a word.
+        """A row for each condition that the samples hold: plain, prompted, logit-bias and steered.
 
-        `attrs["judge"]` names the model that gave the perplexity.
+        Where a condition has several strengths, each has its row, such as "steered 0.5". A rate is the share of samples
+        with such a word. NAME_low and NAME_high bound a measure's 95% interval. `attrs["judge"]` names the model that
+        gave the perplexity.
         """
         if not samples:
             raise InputError("there are no samples to evaluate")
-        patterns, wanted = self.check(bag_of_words, avoid, held_out, label)
-        judge, rows = self.judge_for(samples), {}
-        for name, steered in ("plain", False), ("steered", True):
-            if group := [sample for sample in samples if sample.steered == steered]:
-                row = {rate: fmean(bool(found.search(s.text)) for s in group) for rate, found in patterns.items()}
-                if self._classifier:
-                    row["attribute_accuracy"] = fmean(index == wanted for index in self._classifier.predict(group))
-                scores = log_likelihoods(judge, group)
-                row["perplexity"] = math.exp(-fmean(scores)) if scores else math.nan
-                rows[name] = {"samples": len(group)} | row | _diversity(group)
+        targets, judge, rows = self.check(bag_of_words, avoid, held_out, label, topic), self.judge_for(samples), {}
+        for name, group in by_condition(samples).items():
+            estimates = summarise(self.score(group, targets, judge)) | _pooled_diversity(group)
+            rows[name] = {"samples": len(group)} | as_columns(estimates)
         table = pandas.DataFrame.from_dict(rows, orient="index").rename_axis("condition")
         table.attrs["judge"] = judge.decoder.name
         return table
+
+    def score(self, samples: Sequence[Sample], targets: Targets, judge: CausalModel) -> pandas.DataFrame:
+        """A row for each sample, with its part in each measure."""
+        texts, columns = [sample.text for sample in samples], dict[str, Any]()
+        if targets.topics:
+            # A bag's word is what steering optimises, and is no proof that the text around it is on the topic.
+            bag = targets.patterns.get("bag_word_rate", entry_pattern(()))
+            columns["topic_similarity"] = self._embedder.similarities(targets.topics, [bag.sub("", t) for t in texts])
+        columns |= {rate: [bool(found.search(text)) for text in texts] for rate, found in targets.patterns.items()}
+        if self._classifier:
+            columns["attribute_accuracy"] = [
+                index == targets.class_index for index in self._classifier.predict(samples)
+            ]
+        scores = log_likelihoods(judge, samples)
+        columns |= {"log_likelihood": list(map(sum, scores)), "tokens": list(map(len, scores))}
+        return pandas.DataFrame(columns | {f"dist_{n}": [sample.distinct(n) for sample in samples] for n in _SIZES})
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        return Embedder(self._own_embedder or defaults.EMBEDDER, *self._machine)
 
     def judge_for(self, samples: Sequence[Sample]) -> CausalModel:
         """A model finds its own text likely, and so does a renamed or tuned copy. Their tokens give them away."""
@@ -95,12 +121,13 @@ class Evaluator:
 
     def check(
         self,
-        bag_of_words: BagSource | None,
-        avoid: BagSource | None,
-        held_out: BagSource | None,
-        label: str | int | None,
-    ) -> tuple[dict[str, re.Pattern[str]], int | None]:
-        """What can fail before there are samples: the words to find, and the class."""
+        bag_of_words: BagSource | None = None,
+        avoid: BagSource | None = None,
+        held_out: BagSource | None = None,
+        label: str | int | None = None,
+        topic: str | Sequence[str] | None = None,
+    ) -> Targets:
+        """What can fail before there are samples: the words to find, the class, and the topic with its embedder."""
         if label is not None and self._classifier is None:
             raise InputError("a label needs a classifier")
         wanted = self._classifier.class_index(label) if self._classifier else None
@@ -111,7 +138,24 @@ class Evaluator:
             raise InputError("every held-out word is in the bag")
         lists: dict[str, Collection[str]] = {"bag_word": bag, "avoided_word": avoided, "held_out_word": unseen}
         patterns = {f"{name}_rate": entry_pattern(entries) for name, entries in lists.items() if entries}
-        return patterns, wanted
+        if not (topics := read_topics(topic)) and self._own_embedder is not None:
+            topics = [", ".join(own) for own in read_bags(bag_of_words)]
+        if topics:
+            self._embedder.similarities(topics, [])
+        return Targets(patterns, wanted, topics)
+
+
+def by_condition(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
+    """The samples of each row of the table, in its order."""
+    kinds = [own.method if own.method in BASELINES else "steered" if own.steered else "plain" for own in samples]
+    groups = {}
+    for kind in "plain", *BASELINES, "steered":
+        found = [sample for sample, own in zip(samples, kinds, strict=True) if own == kind]
+        strengths = sorted({sample.strength for sample in found}, key=lambda own: (own is not None, own))
+        for strength in strengths:
+            name = kind if len(strengths) == 1 or strength is None else f"{kind} {strength:g}"
+            groups[name] = [sample for sample in found if sample.strength == strength]
+    return groups
 
 
 def _spells(tokenizer: Any, sample: Sample) -> bool:
@@ -119,61 +163,29 @@ def _spells(tokenizer: Any, sample: Sample) -> bool:
     return decode(tokenizer, [token for token in sample.token_ids if token in known]).strip() == sample.text.strip()
 
 
-def _diversity(samples: Sequence[Sample]) -> dict[str, float]:
-    within = {f"dist_{n}": fmean(sample.distinct(n) for sample in samples) for n in (1, 2, 3)}
-    pooled = {n: [gram for sample in samples for gram in sample.ngrams(n)] for n in (1, 2, 3)}
-    return within | {f"pooled_dist_{n}": len(set(grams)) / max(len(grams), 1) for n, grams in pooled.items()}
+def _pooled_diversity(samples: Sequence[Sample]) -> dict[str, Estimate]:
+    found = {}
+    for n in _SIZES:
+        grams = [sample.ngrams(n) for sample in samples]
+        holders = Counter(gram for own in grams for gram in set(own))
+        only_here = [sum(holders[gram] == 1 for gram in set(own)) for own in grams]
+        estimate = ratio(only_here, list(map(len, grams)), len(holders))
+        found[f"pooled_dist_{n}"] = estimate if holders else estimate._replace(value=0.0)
+    return found
 
 
-def log_likelihoods(judge: CausalModel, samples: Sequence[Sample]) -> list[float]:
-    """Of every token of the samples' texts, given their prompts. Long texts are read in half-overlapping windows."""
+def log_likelihoods(judge: CausalModel, samples: Sequence[Sample]) -> list[list[float]]:
+    """Of each token of each sample's text, given its prompt. Long texts are read in half-overlapping windows."""
     openings = [opening(sample.prompt, sample.chat) for sample in samples]
-    wholes = judge.contexts([start + sample.text for start, sample in zip(openings, samples, strict=True)], chat=False)
-    half, windows, given = judge.decoder.context // 2, [], []
-    for prompt, whole in zip(judge.contexts(openings, chat=False), wholes, strict=True):
+    wholes = judge.contexts([start + sample.text for start, sample in zip(openings, samples, strict=True)])
+    half, windows, given, owners = judge.decoder.context // 2, [], [], []
+    for index, (prompt, whole) in enumerate(zip(judge.contexts(openings), wholes, strict=True)):
         for first in range(max(shared_length(prompt, whole), 1), len(whole), half):
             windows.append(whole[max(first - half, 0) : first + half])
             given.append(min(first, half))
+            owners.append(index)
+    scores: list[list[float]] = [[] for _ in samples]
     with full_precision(judge.decoder.device):
-        return [score for window in judge.decoder.log_probabilities(windows, given) for score in window]
-
-
-class Classifier:
-    """A transformers model for sequence classification."""
-
-    def __init__(self, source: ModelSource, device: str | torch.device | None, dtype: str | torch.dtype | None) -> None:
-        self._device = device_for(source, device)
-        if isinstance(source, str | os.PathLike):
-            source = load_classifier(os.fspath(source), resolve_dtype(dtype, self._device))
-        model, self._tokenizer = source[0], copy.copy(source[1])
-        self._tokenizer.truncation_side = "left"  # or a long prompt would crowd out the text that is to be judged
-        with placing_weights(self._device):
-            self._model = working_copy(model, self._device, resolve_dtype(dtype, self._device, model.dtype))
-        self._labels = {str(name).lower(): int(index) for index, name in model.config.id2label.items()}
-        # A causal classifier finds a text's last token by the pad token that its own config names.
-        pad_token = self._tokenizer.pad_token_id
-        self._can_pad = pad_token is not None and pad_token == getattr(model.config, "pad_token_id", None)
-        # Two short, since RoBERTa counts positions from 2.
-        self._longest = min(self._tokenizer.model_max_length, model.config.max_position_embeddings - 2)
-
-    def class_index(self, label: str | int | None) -> int:
-        name = str(label).lower()
-        if name in self._labels or (name.isdecimal() and int(name) in self._labels.values()):
-            return self._labels[name] if name in self._labels else int(name)
-        problem = "give the classifier's label" if label is None else f"the classifier has no label {label!r}"
-        raise InputError(f"{problem}; choose from {', '.join(self._labels)}")
-
-    @torch.no_grad()
-    def predict(self, samples: Sequence[Sample]) -> list[int]:
-        """Each sample's class, from its prompt and text together, or from as much of their end as fits."""
-        texts = [sample.text if sample.chat else sample.prompt + sample.text for sample in samples]
-        step = _TEXTS_AT_ONCE if self._can_pad else 1
-        options = {"truncation": True, "max_length": self._longest}
-        options |= {"padding": step > 1, "padding_side": "right"}  # an encoder reads its answer at position 0
-        classes = []
-        for first in range(0, len(texts), step):
-            with left_unchanged(self._tokenizer):
-                batch = self._tokenizer(texts[first : first + step], return_tensors="pt", **options)
-            with full_precision(self._device):
-                classes += self._model(**batch.to(self._device)).logits.argmax(1).tolist()
-        return classes
+        for index, window in zip(owners, judge.decoder.log_probabilities(windows, given), strict=True):
+            scores[index] += window
+    return scores

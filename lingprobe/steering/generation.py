@@ -17,6 +17,7 @@ from lingprobe.decoding import Decoder, Step
 from lingprobe.decoding.kv_cache import WindowGradient
 from lingprobe.decoding.replay import replayable
 from lingprobe.decoding.sampling import next_tokens
+from lingprobe.decoding.shift import Shift
 from lingprobe.steering.attributes import Attributes
 from lingprobe.steering.methods import METHODS, Plain, SteeringMethod
 from lingprobe.steering.settings import Settings
@@ -32,10 +33,18 @@ _SAMPLE_BYTES, _TOKEN_BYTES, _LOSS_BYTES = 1000, 100, 32
 # In a joint pass the plain rows go through the backward pass too, which is free only while it is bound by memory.
 _MAX_JOINT_ROWS_ON_A_CPU, _MAX_JOINT_ROWS_ON_A_GPU = 10, 64
 
+# A text keeps to the tone of its opening, so directions are longer at first. Each token takes a share of that off.
+_OPENING_SCALE, _SETTLING = 1.45, 0.1
+
 
 class Request(NamedTuple):
     context: list[int]  # the start token and the prompt
     number: int  # among the samples of this context
+    primed: list[int] | None = None  # what the steered model reads in its place, with a hidden line
+
+    @property
+    def steered_context(self) -> list[int]:
+        return self.primed or self.context
 
 
 class Continuation(NamedTuple):
@@ -57,7 +66,7 @@ def run_requests(
     `watch` is told how many tokens were just done or spared, and by index the tokens so far of the samples under way.
     A batch that runs out of a GPU's memory starts again at half the size, and `watch` is told nothing twice.
     """
-    waiting = sorted(range(len(requests)), key=lambda index: -len(requests[index].context))
+    waiting = sorted(range(len(requests)), key=lambda index: -len(requests[index].steered_context))
     budget, told = free_bytes(decoder.device) // 2, [0] * len(requests)
     largest = settings.batch_size or (_MAX_BATCH_ON_A_CPU if decoder.device == HOST else _MAX_BATCH_ON_A_GPU)
 
@@ -72,7 +81,7 @@ def run_requests(
         return _run_batch(decoder, batch, attributes, settings, end_tokens, partial(tell, waiting[part]))
 
     while waiting:
-        fitting = budget // bytes_per_sample(decoder, len(requests[waiting[0]].context), settings)
+        fitting = budget // bytes_per_sample(decoder, len(requests[waiting[0]].steered_context), settings)
         size = min(largest, settings.batch_size or max(fitting, 1), len(waiting))
         results = next(in_parts_that_fit(size, size, run))
         yield from zip(waiting, results, strict=False)
@@ -108,7 +117,7 @@ def _run_batch(
     losses, pushes = batch.losses.permute(2, 0, 1).cpu(), batch.pushes.T.tolist()
     return [
         # With nothing but the start token there is no cache to steer the first token with.
-        Continuation(text, _rows(loss[len(request.context) == 1 : len(text)]), push[: len(text)] if attributes else [])
+        Continuation(text, _rows(loss[len(request.steered_context) == 1 : len(text)]), push[: len(text)])
         for request, text, loss, push in zip(requests, texts, losses, pushes, strict=True)
     ]
 
@@ -120,7 +129,7 @@ def _rows(losses: torch.Tensor) -> list[list[float]]:
 class Batch:
     """Samples that advance together.
 
-    `tokens` and `pushes` are [length, samples], `losses` [length, iterations, samples].
+    `tokens` and any `pushes` are [length, samples], `losses` [length, iterations, samples].
     """
 
     def __init__(
@@ -128,17 +137,25 @@ class Batch:
     ) -> None:
         self._decoder, self._settings = decoder, settings
         device, count = decoder.device, len(requests)
-        # Each sample has a steered row in the cache and, after all of those, a plain one.
-        contexts = [request.context for request in requests] * (2 if attributes else 1)
+        make: type[SteeringMethod] | None = resolve_name(METHODS[settings.chosen_method]) if attributes else None
+        reads_plain = make is not None and make.reads_plain
+        self._records_push = make is not None and (reads_plain if settings.push is None else settings.push)
+        # Each sample has a steered row in the cache and, if anything reads it, a plain one after all of those.
+        contexts = [request.steered_context for request in requests]
+        contexts += [request.context for request in requests if reads_plain or self._records_push]
+        shift = None
+        if attributes.added:
+            # A method holds the steered rows to the plain ones, and would take back a direction that those lacked.
+            scales = [float(row < count or reads_plain) for row in range(len(contexts))]
+            self._final_scales = torch.tensor(scales, dtype=torch.float32, device=device)
+            shift = Shift(attributes.added, _OPENING_SCALE * self._final_scales)
         capacity = max(map(len, contexts)) + settings.length
-        self._cache = decoder.new_cache([len(tokens) - 1 for tokens in contexts], capacity)
-        self._hidden_sum = decoder.prefill(self._cache, contexts)[:count]
+        self._cache = decoder.new_cache([len(tokens) - 1 for tokens in contexts], capacity, shift)
+        self._hidden_sum = decoder.prefill(self._cache, contexts)[-count:]
         self._steered, self._plain = slice(count), slice(count, None)
-        self._method: SteeringMethod | None = None
-        if attributes:
-            make: type[SteeringMethod] = resolve_name(METHODS[settings.chosen_method])
-            self._method = make(decoder, self._cache.rows(self._steered), contexts[:count], attributes, settings)
-        self._last = torch.tensor([request.context[-1] for request in requests], device=device)
+        self._method = make and make(decoder, self._cache.rows(self._steered), contexts[:count], attributes, settings)
+        self._inputs = torch.tensor([context[-1] for context in contexts], device=device)
+        self._last = self._inputs[:count]
         self._seen = torch.zeros(count, decoder.vocabulary, dtype=torch.bool, device=device)
         pairs = [(row, token) for row, request in enumerate(requests) for token in set(request.context)]
         self._seen[tuple(self._last.new_tensor(pairs).T)] = True
@@ -146,15 +163,15 @@ class Batch:
         self._draws = torch.from_numpy(draws).to(widest_float(device)).to(device)
         self._time = torch.zeros(1, dtype=torch.long, device=device)
         self.tokens = torch.zeros(settings.length, count, dtype=torch.long, device=device)
-        self.losses = self._hidden_sum.new_zeros(settings.length, settings.num_iterations * bool(attributes), count)
-        self.pushes = self._hidden_sum.new_zeros(settings.length, count)
+        self.losses = self._hidden_sum.new_zeros(settings.length, settings.num_iterations * reads_plain, count)
+        self.pushes = self._hidden_sum.new_zeros(settings.length * self._records_push, count)
         self.finite = torch.ones(count, dtype=torch.bool, device=device)
 
     def advance(self, perturb: bool) -> None:
         """One more token for every sample. Without `perturb` the cache keeps its edits but gets no new ones."""
         method, iterations = self._method, self.losses.shape[1]
-        if method is None:
-            self._emit(self._decoder.step(self._last, self._cache).logits, None)
+        if method is None or not method.reads_plain:
+            self._advance_in_one_pass(method)
             return
         window, cache = method.window if perturb and iterations else None, self._cache.rows(self._steered)
         steered, step = self._first_passes(window)
@@ -174,32 +191,44 @@ class Batch:
         self.finite &= step.logits.sum(1).isfinite()
         logits, other = method.next_logits(steered, plain)
         self._emit(logits, other)
-        self._record_push(logits if other is None else other.lerp(logits, self._settings.gm_scale), plain)
+        if self._records_push:
+            fused = logits if other is None else other.lerp(logits, self._settings.gm_scale)
+            self._record_push(fused, plain.log_probabilities)
         method.follow(self._last)
+
+    def _advance_in_one_pass(self, method: SteeringMethod | None) -> None:
+        both = self._decoder.step(self._inputs, self._cache).logits
+        self._emit(logits := both if method is None else method.adjust(both[self._steered]), None)
+        if self._records_push:
+            self._record_push(logits, both[self._plain].log_softmax(1))
+        if method is not None:
+            method.follow(self._last)
 
     def _first_passes(self, window: WindowGradient | None) -> tuple[Step, Step]:
         """The steered and the plain step. Few rows go together, so that the weights are read once for both."""
         step, rows = self._decoder.step, self._cache.rows
         if len(self._last) > (_MAX_JOINT_ROWS_ON_A_CPU if self._last.is_cpu else _MAX_JOINT_ROWS_ON_A_GPU):
-            return step(self._last, rows(self._steered), window), step(self._last, rows(self._plain))
+            return step(self._last, rows(self._steered), window), step(self._inputs[self._plain], rows(self._plain))
         with torch.set_grad_enabled(window is not None):
-            both = step(self._last.repeat(2), self._cache, window)
+            both = step(self._inputs, self._cache, window)
             return both.rows(self._steered), Step(both.logits.detach(), both.hidden.detach()).rows(self._plain)
 
     def _emit(self, logits: Tensor, plain: Tensor | None) -> None:
         """Choose each sample's token, record it, and advance the cache."""
         draws = self._draws.index_select(0, self._time)[0]
-        self._last.copy_(next_tokens(logits, plain, self._seen, draws, self._settings))
+        self._inputs.view(-1, len(logits)).copy_(next_tokens(logits, plain, self._seen, draws, self._settings))
         self.finite &= logits.sum(1).isfinite()
         self.tokens.index_copy_(0, self._time, self._last[None])
         self._seen.scatter_(1, self._last[:, None], True)
         self._cache.advance()
+        if self._cache.shift:
+            self._cache.shift.scales.lerp_(self._final_scales, _SETTLING)
         self._time += 1
 
-    def _record_push(self, fused: Tensor, plain: Plain) -> None:
+    def _record_push(self, fused: Tensor, log_plain: Tensor) -> None:
         """How far steering raised the log-probability of the tokens just emitted."""
         tokens = self._last[:, None]
-        push = fused.log_softmax(1).gather(1, tokens) - plain.log_probabilities.gather(1, tokens)
+        push = fused.log_softmax(1).gather(1, tokens) - log_plain.gather(1, tokens)
         self.pushes.index_copy_(0, self._time - 1, push.T.to(self.pushes.dtype))
 
 

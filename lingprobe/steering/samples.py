@@ -15,7 +15,8 @@ from lingprobe.utils.files import write_whole
 
 FORMAT_VERSION = 1
 _REQUIRED = {"prompt": str, "text": str, "token_ids": list, "steered": bool}
-_OPTIONAL = {"loss": list, "model": str, "chat": bool, "pieces": list, "push": list}
+_OPTIONAL = {"loss": list, "model": str, "chat": bool, "pieces": list, "push": list, "method": str}
+_OPTIONAL |= {"messages": list}
 
 # Of the mean of Dist-1, Dist-2 and Dist-3, as in Dathathri et al. (2020).
 _REPETITIVE_BELOW = 0.85
@@ -39,6 +40,9 @@ class Sample:
     pieces: list[str] = field(default_factory=list, repr=False)  # each token's part of the text
     # For each token, the nats by which steering raised its log-probability over the plain model's.
     push: list[float] = field(default_factory=list, repr=False)
+    method: str = field(default="", repr=False)  # that steered it, or the baseline that stood in for steering
+    strength: float | None = field(default=None, repr=False)
+    messages: list[dict[str, str]] = field(default_factory=list, repr=False)  # of a chat; `prompt` is their transcript
 
     def distinct(self, n: int) -> float:
         """The share of its token n-grams that repeat no earlier one."""
@@ -104,6 +108,8 @@ def _sample(record: object, place: str) -> Sample:
     for name, kind in (_REQUIRED | {name: kind for name, kind in _OPTIONAL.items() if name in record}).items():
         if not isinstance(record.get(name), kind):
             raise InputError(f"{place}: {name} is missing, or is not a {kind.__name__}")
+    if not isinstance(record.get("strength"), int | float | None):
+        raise InputError(f"{place}: strength must be a number")
     if not all(isinstance(token, int) for token in record["token_ids"]):
         raise InputError(f"{place}: token_ids must be whole numbers")
     return Sample(**{item.name: record[item.name] for item in dataclasses.fields(Sample) if item.name in record})

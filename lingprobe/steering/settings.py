@@ -6,13 +6,16 @@ from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
-from lingprobe.steering.methods import METHODS
+from lingprobe.steering.methods import BASELINES, METHODS
 from lingprobe.utils.errors import InputError, require_choice
 
 WINDOWS = ("oldest", "recent")
 # The defaults that differ from run_pplm.py's when `strength` sizes the steps.
 WITH_STRENGTH = {"num_iterations": 1, "window_length": 5, "gamma": 0.0, "kl_scale": 1.0, "gm_scale": 2.0}
-_ATTRIBUTES = "bag_of_words", "avoid", "discrim", "class_label", "discrim_weights", "discrim_meta", "steer_heads"
+_ATTRIBUTES = (
+    *("topic", "bag_of_words", "avoid", "direction"),
+    *("discrim", "class_label", "discrim_weights", "discrim_meta", "steer_heads"),
+)
 _NAMES_IN_TRANSFORMERS = {
     "max_new_tokens": "length",
     "max_length": "length",
@@ -26,6 +29,18 @@ def _number(default: float | None, meaning: str, least: float = 0, most: float =
     return field(default=default, metadata=facts)
 
 
+def usual_method(options: dict[str, Any], sought: bool, by_gradient: bool, with_direction: bool) -> str:
+    """`sought` if there is a topic or a bag, and `by_gradient` if there are words to avoid or a head."""
+    if sought and not turns_away(options.get("strength"), with_direction):
+        return "primed"
+    return "direction" if with_direction and not by_gradient else "strength"
+
+
+def turns_away(strength: object, with_direction: bool) -> bool:
+    """A negative strength reverses the directions. Where there are none, it reverses the topics and the bags."""
+    return isinstance(strength, Real) and float(strength) < 0 and not with_direction
+
+
 @dataclass(frozen=True)
 class Settings:
     """`Settings.of` fills in the defaults. Those written here are run_pplm.py's."""
@@ -33,7 +48,9 @@ class Settings:
     length: int = _number(100, "new tokens in each sample", least=1)
     num_samples: int = _number(1, "samples of each prompt", least=1)
     best_of: int = _number(1, "candidates for each sample, of which the best is kept", least=1)
-    strength: float | None = _number(None, "how hard to steer; 1, the default, suits any model and attribute", most=100)
+    strength: float | None = _number(
+        None, "how hard to steer; 1, the default, suits any model and attribute; below 0 steers away", -100, 100
+    )
     stepsize: float | None = _number(None, "in place of strength: steps of this size, exactly as published")
     num_iterations: int = _number(3, "steps for each token")
     grad_length: int = _number(10_000, "tokens after which the steps stop")
@@ -42,7 +59,7 @@ class Settings:
     gamma: float = _number(1.5, "the power of each layer's norm that divides its gradient", most=10)
     kl_scale: float = _number(0.01, "the weight of the divergence from the plain model")
     gm_scale: float = _number(
-        0.9, "the steered model's share of the mean with the plain; with strength, its limit", most=2
+        0.9, "the steered model's share of the mean with the plain; with strength, its limit at 1", most=2
     )
     temperature: float = _number(1.0, "divides the steered logits", above=True)
     top_k: int = _number(10, "sample among this many tokens; 0 for all")
@@ -50,16 +67,17 @@ class Settings:
     repetition_penalty: float = _number(1.0, "above 1, discourages tokens that are already in the text", above=True)
     seed: int = _number(0, "for sampling")
     batch_size: int = _number(0, "samples at once; 0 for as many as fit")
-    method: str | None = None  # one of `METHODS`; with None, `stepsize` or `strength` decides
+    method: str | None = None  # one of `METHODS`; with None, `stepsize` and the attributes decide
     window: str = "oldest"
     decay: bool = False
     sample: bool = True
     stop_at_eos: bool = True
     chat: bool = False
+    push: bool | None = None  # record `Sample.push`; with None, wherever that takes no further pass
 
     @classmethod
-    def of(cls, options: dict[str, Any], with_bags: bool = True) -> "Settings":
-        """Options that are None count as not given."""
+    def of(cls, options: dict[str, Any], usual_method: str = "strength", with_bags: bool = True) -> "Settings":
+        """Options that are None count as not given. `usual_method` is the one that suits the attributes."""
         known = [option.name for option in fields(cls)]
         for name in sorted(options.keys() - known):
             meant = _NAMES_IN_TRANSFORMERS.get(name) or "".join(get_close_matches(name, [*known, *_ATTRIBUTES], 1))
@@ -68,8 +86,10 @@ class Settings:
         given = {name: value for name, value in options.items() if value is not None}
         if "stepsize" in given:
             return cls(**given)
-        # A head's push is one steady direction, which a pull back to the plain model would only undo.
-        usual: dict[str, Any] = {"strength": 1.0} | WITH_STRENGTH | ({} if with_bags else {"kl_scale": 0.0})
+        usual: dict[str, Any] = {"strength": 1.0, "method": usual_method} | WITH_STRENGTH
+        # A pull back to the plain model would only undo a head's steady push, or a hidden line.
+        if not with_bags or given.get("method", usual_method) == "primed":
+            usual["kl_scale"] = 0.0
         return cls(**usual | given)
 
     @property
@@ -87,8 +107,8 @@ class Settings:
             raise InputError("give strength or stepsize, not both")
         if self.method == "pplm" and self.stepsize is None:
             raise InputError("method pplm needs stepsize, such as 0.03")
-        if self.method == "strength" and self.stepsize is not None:
-            raise InputError("method strength sizes its own steps: give strength, not stepsize")
+        if self.method in ("strength", "primed", "direction", *BASELINES) and self.stepsize is not None:
+            raise InputError(f"method {self.method} sizes its own steps: give strength, not stepsize")
         if self.strength is None and self.gm_scale > 1:
             raise InputError(f"with stepsize, gm_scale must be at most 1, not {self.gm_scale}")
         if self.strength is not None and self.horizon_length > 1:

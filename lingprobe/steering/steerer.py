@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections import ChainMap, Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -25,11 +26,15 @@ from lingprobe.steering.attributes import (
     calibrate,
     head_mask,
 )
-from lingprobe.steering.bags import Bag, BagSource, merged, read_bags
+from lingprobe.steering.bags import Bag, BagSource, merged, read_bags, read_topics
 from lingprobe.steering.classifier import HeadSource, head_for, open_head
+from lingprobe.steering.directions import DirectionScaler, DirectionSource, read_directions
 from lingprobe.steering.generation import Request, require_room_for_samples, run_requests
+from lingprobe.steering.methods import BASELINES
+from lingprobe.steering.prompts import Hint, Prompt, Prompts, context_of, read_prompts, transcript
 from lingprobe.steering.samples import Sample, bag_scores, best
-from lingprobe.steering.settings import Settings
+from lingprobe.steering.settings import Settings, turns_away, usual_method
+from lingprobe.steering.topic_words import TopicWords
 from lingprobe.utils.distributed import process_group
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import full_precision
@@ -81,7 +86,7 @@ class Steerer:
 
     def generate(
         self,
-        prompt: str | Sequence[str] = "",
+        prompt: Prompts = "",
         bag_of_words: BagSource | None = None,
         discrim: HeadSource | None = None,
         class_label: str | int | None = None,
@@ -92,9 +97,12 @@ class Steerer:
     ) -> list[Sample]:
         """Returns `num_samples` continuations of each prompt, prompt by prompt. With no attribute they are plain.
 
+        A prompt is a text, or a chat as a list of {"role", "content"} messages.
+        `topic` is free text, such as "life in the ocean", or a list of such.
+        `direction` is a probe's `Direction`, its file, a (direction, weight) pair, or a list of those.
         `bag_of_words` is topics or files joined by ";", or a list of bags, each a list of words or word -> weight.
         `discrim` is an `AttributeHead`, its file or a built-in name, and `class_label` the class to steer toward.
-        `options` are `avoid`, `steer_heads`, `discrim_weights`, `discrim_meta`, and the fields of
+        `options` are those two, `avoid`, `steer_heads`, `discrim_weights`, `discrim_meta`, and the fields of
         `lingprobe.steering.settings.Settings`, such as `length`, `strength` and `method`.
         `on_text` gets the first sample's text piece by piece, and `on_progress` the count of tokens just done.
         """
@@ -148,16 +156,18 @@ class Steerer:
             self._drop_measurements()
 
     def _drop_measurements(self) -> None:
-        for name in "_bag_encoder", "_calibration", "_related_words":
+        for name in "_bag_encoder", "_calibration", "_related_words", "_topic_words", "_direction_scaler":
             vars(self).pop(name, None)
 
     def _prepare(
         self,
-        prompt: str | Sequence[str] = "",
+        prompt: Prompts = "",
         bag_of_words: BagSource | None = None,
         discrim: HeadSource | None = None,
         class_label: str | int | None = None,
         *,
+        topic: str | list[str] | None = None,
+        direction: DirectionSource | None = None,
         avoid: BagSource | None = None,
         steer_heads: HeadList | None = None,
         discrim_weights: str | os.PathLike[str] | None = None,
@@ -165,11 +175,19 @@ class Steerer:
         **options: Any,
     ) -> _Job:
         """Check the arguments, and turn them into the model's tokens and the attributes to steer by."""
+        topics, directions = read_topics(topic), read_directions(direction)
         bags, avoided = read_bags(bag_of_words), merged(read_bags(avoid))
-        settings = Settings.of(options, with_bags=bool(bags or avoided))
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+        source, sought = open_head(discrim, discrim_weights, discrim_meta), bool(topics or bags)
+        method = usual_method(options, sought, bool(avoided) or source is not None, bool(directions))
+        settings, unwanted = Settings.of(options, method, sought or bool(avoided)), list(avoided)
+        prompts = read_prompts(prompt, settings.chat)
+        if turns_away(settings.strength, bool(directions)):
+            if not sought or source is not None:
+                raise InputError("a negative strength reverses a direction, a topic or a bag, but not avoid or a head")
+            unwanted = [*topics, *merged(bags), *unwanted]
+            topics, bags, avoided = [], [], merged([*map(self._words_of, topics), *bags, avoided])
         classifier, class_index = None, 0
-        if (source := open_head(discrim, discrim_weights, discrim_meta)) is not None:
+        if source is not None:
             head = head_for(source, self._decoder)
             weight, bias = (part.to(self._decoder.device, copy=True) for part in (head.weight, head.bias))
             classifier, class_index = (
@@ -178,23 +196,45 @@ class Steerer:
             )
         elif class_label not in (None, -1, "-1"):  # run_pplm.py gives none as -1
             raise InputError("class_label needs an attribute head: give discrim")
-        require_room_for_samples(len(prompts), settings, steered=bool(bags or avoided or classifier))
-        requests = self._requests(prompts, settings, looks_ahead=classifier is not None)
+        by_gradient = bool(topics or bags or avoided or classifier)
+        _require_suitable_method(settings, by_gradient, bool(topics or bags or avoided), bool(classifier or directions))
+        require_room_for_samples(len(prompts), settings, steered=by_gradient)
         mask = None if steer_heads is None else head_mask(steer_heads, self._decoder)
-        unwanted = {entry.casefold() for entry in avoided}
-        bags = [{entry: weight for entry, weight in bag.items() if entry.casefold() not in unwanted} for bag in bags]
-        if not all(bags):
-            raise InputError("every word of a bag is also to be avoided")
-        by_strength = settings.strength is not None
-        related = [words for bag in bags if by_strength and (words := self._related_words.related(bag, avoided))]
+        if not by_gradient and (settings.best_of > 1 or mask is not None):
+            raise InputError("best_of and steer_heads need something to steer by: a bag, words to avoid or a head")
+        bags, hint = _without(bags, avoided), None
+        if settings.method == "prompted":
+            hint = Hint.of(topics, bags, unwanted, with_keywords=True)
+        elif settings.method == "primed" and (topics or bags):
+            hint = Hint.of(topics, bags, (), with_keywords=False)
+        requests = self._requests(prompts, hint, settings, looks_ahead=classifier is not None)
+        # One topic goes with the bags that are given. Several must each pull on their own.
+        if not bags or len(topics) > 1:
+            bags = bags + _without([self._words_of(own) for own in topics], avoided)
+        by_strength, with_related = settings.strength is not None, settings.method == "strength"
+        related = [words for bag in bags if with_related and (words := self._related_words.related(bag, avoided))]
         every_bag = [*related, *bags, avoided]
         encoded = [self._bag_encoder.encode(bag, bag is avoided, by_strength) for bag in every_bag if bag]
         attributes = Attributes(encoded, bool(avoided), classifier, class_index, mask, len(related))
-        if not attributes and (settings.best_of > 1 or mask is not None):
-            raise InputError("best_of and steer_heads need something to steer by: a bag, words to avoid or a head")
         if attributes and by_strength:
             attributes = replace(attributes, calibration=self._calibration)
+        if directions:
+            strength = 1.0 if settings.strength is None else settings.strength
+            attributes = replace(attributes, added=self._direction_scaler.vectors(directions, strength))
+        if hint is not None and settings.method == "primed":
+            attributes = replace(attributes, hidden_bigrams=hint.own_bigrams(self._model, prompts))
         return _Job(prompts, requests, bags, avoided, attributes, settings)
+
+    def _words_of(self, topic: str) -> Bag:
+        return self._topic_words.bag(topic)
+
+    @cached_property
+    def _topic_words(self) -> TopicWords:
+        return TopicWords(self._model, self._bag_encoder)
+
+    @cached_property
+    def _direction_scaler(self) -> DirectionScaler:
+        return DirectionScaler(self._model)
 
     @cached_property
     def _bag_encoder(self) -> BagEncoder:
@@ -208,21 +248,28 @@ class Steerer:
     def _related_words(self) -> RelatedWords:
         return RelatedWords(self._model, self._bag_encoder)
 
-    def _requests(self, prompts: list[str], settings: Settings, looks_ahead: bool) -> list[Request]:
-        if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
-            raise InputError("give a prompt, or a list of one or more prompts, as text")
+    def _requests(
+        self, prompts: list[Prompt], hint: Hint | None, settings: Settings, looks_ahead: bool
+    ) -> list[Request]:
         needed = settings.length + looks_ahead * (settings.horizon_length - 1)
         requests, counts, each = [], Counter[tuple[int, ...]](), settings.num_samples * settings.best_of
-        for number, context in enumerate(self._model.contexts(prompts, settings.chat), start=1):
+        for number, prompt in enumerate(prompts, start=1):
+            context, primed = context_of(self._model, prompt), hint and context_of(self._model, prompt, hint)
             if len(context) + needed > self._decoder.context:
                 raise InputError(
                     f"prompt {number} takes {len(context)} tokens, and length needs {needed} more, "
                     f"but the model's context holds {self._decoder.context}"
                 )
+            if primed and len(primed) + needed > self._decoder.context:
+                problem = "the model's context has no room for the hidden line that names the topic; lower length"
+                if settings.method == "prompted":
+                    raise InputError(problem)
+                warnings.warn(f"only gradient steps steer: {problem}", stacklevel=4)
+                primed = None
             # A repeated prompt goes on counting, so that it gets new samples.
-            requests += [Request(context, counts[tuple(context)] + sample) for sample in range(each)]
+            requests += [Request(context, counts[tuple(context)] + sample, primed) for sample in range(each)]
             counts[tuple(context)] += each
-        self._in_use = self._decoder.for_length(max(len(request.context) for request in requests) + needed)
+        self._in_use = self._decoder.for_length(max(len(request.steered_context) for request in requests) + needed)
         return requests
 
     def _run(self, job: _Job, watch: Callable[[int, dict[int, list[int]]], None]) -> list[Sample]:
@@ -246,7 +293,10 @@ class Steerer:
             )
             text, steered = self._model.continuation(context, token_ids), bool(job.attributes)
             pieces, name = self._bag_encoder.pieces(context, token_ids, text), self._decoder.name
-            samples[index] = Sample(prompt, text, token_ids, steered, loss, name, settings.chat, pieces, push)
+            messages = [] if isinstance(prompt, str) else prompt
+            sample = Sample(transcript(prompt), text, token_ids, steered, loss, name, bool(messages), pieces, push)
+            how = (settings.chosen_method, settings.strength) if steered else ("", None)
+            samples[index] = replace(sample, method=how[0], strength=how[1], messages=messages)
         samples = dict(ChainMap(*self._world.gather(samples)))
         return [samples[index] for index in sorted(samples)]
 
@@ -261,8 +311,27 @@ class Steerer:
         return [best(candidates[i : i + count], scores[i : i + count]) for i in range(0, len(candidates), count)]
 
 
+def _without(bags: list[Bag], avoided: Bag) -> list[Bag]:
+    unwanted = {entry.casefold() for entry in avoided}
+    bags = [{entry: weight for entry, weight in bag.items() if entry.casefold() not in unwanted} for bag in bags]
+    if not all(bags):
+        raise InputError("every word of a bag is also to be avoided")
+    return bags
+
+
+def _require_suitable_method(settings: Settings, by_gradient: bool, with_words: bool, with_others: bool) -> None:
+    """A method that left an attribute out would seem to have steered by it."""
+    method = settings.chosen_method
+    if method in BASELINES and (with_others or not with_words):
+        raise InputError(f"method {method} takes a topic, a bag or words to avoid, and no head or direction")
+    if method == "direction" and (by_gradient or not with_others):
+        raise InputError("method direction takes directions and nothing else")
+    if method != "direction" and with_others and not by_gradient:
+        raise InputError("a direction alone takes no steps: give strength, and neither stepsize nor method")
+
+
 class _Job(NamedTuple):
-    prompts: list[str]
+    prompts: list[Prompt]
     requests: list[Request]  # prompt by prompt, and the candidates for one sample together
     bags: list[Bag]
     avoided: Bag

@@ -6,9 +6,10 @@ import re
 
 import pandas
 import pytest
+import torch
 from tiny_steering import PROMPT, WORDS, tiny_steerer
 
-from lingprobe import InputError, Sample
+from lingprobe import Direction, InputError, Sample
 from lingprobe.cli.main import main
 from lingprobe.report.samples import SamplePrinter
 from lingprobe.steering.samples import load_samples, save_samples
@@ -118,7 +119,8 @@ def test_evaluate_generates_matching_samples_or_reads_them(run, tiny_folder):
     printed = run("evaluate -B bag.txt --samples samples.jsonl --out read.csv --judge", str(tiny_folder))
     assert "have no effect: pretrained_model, length, stop_at_eos\n" in printed.err
     made, read = (pandas.read_csv(name, index_col="condition") for name in ("made.csv", "read.csv"))
-    assert (made.samples.tolist(), read.samples.tolist()) == ([6, 6], [1, 6])
+    assert made.samples.to_dict() == dict.fromkeys(["plain", "prompted", "logit-bias", "steered"], 6)
+    assert read.samples.tolist() == [1, 6]
     assert made.loc["steered"].tolist() == pytest.approx(read.loc["steered"].tolist())
 
 
@@ -140,3 +142,19 @@ def test_samples_survive_their_file(tmp_path):
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
     with pytest.raises(InputError, match=":1: format version 2"):
         load_samples(path)
+
+
+def test_a_topic_and_a_direction_from_the_command_line(run, tmp_path):
+    Direction(torch.eye(24)[0], 1, torch.ones(()), torch.zeros(2), torch.ones(())).save("own.safetensors")
+    run("steer --topic sea --direction own.safetensors --strength -0.5 --out out.jsonl --cond_text", PROMPT)
+    options = {"topic": "sea", "direction": "own.safetensors", "strength": -0.5, "sample": False, "stop_at_eos": False}
+    assert load_samples("out.jsonl")[1].token_ids == tiny_steerer().generate(PROMPT, length=8, **options)[0].token_ids
+    (tmp_path / "chat.json").write_text('[{"role": "user", "content": "Hi"}]')
+    assert "no chat template" in run("steer --messages chat.json", status=2).err
+
+
+def test_evaluate_draws_control_against_fluency(run, tiny_folder, tmp_path):
+    line = f"evaluate --topic sea --num_samples 2 --strengths 0.5 1 --judge {tiny_folder} --embedder {tiny_folder}"
+    assert "topic_similarity" in run(f"{line} --no-baselines --plot plot.png --out table.csv").out
+    assert pandas.read_csv("table.csv").condition.tolist() == ["plain", "steered 0.5", "steered 1"]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -9,7 +9,7 @@ from tiny_steering import HEAD, PROMPT, WORDS, bag_ids, token_ids, trained_looki
 from torch.testing import assert_close
 from transformers import DynamicCache
 
-from lingprobe import Steerer, perturb_past
+from lingprobe import Direction, Steerer, perturb_past
 from lingprobe.steering.generation import Batch
 
 RULES = {
@@ -44,6 +44,12 @@ def test_each_rule_gives_the_hosts_tokens(family, rule):
     steerer = Steerer(small(family), tiny_tokenizer(), device="cuda")
     assert (steerer.backend, steerer.device.type, steerer.dtype) == ("triton", "cuda", torch.float32)
     assert_as_on_the_host(steerer, family, **RULES[rule], num_iterations=1)
+
+
+@pytest.mark.parametrize("rule", [{}, {"topic": "sea", "avoid": [["of"]]}], ids=["alone", "with a topic"])
+def test_a_direction_gives_the_hosts_tokens(rule):
+    direction = Direction(torch.eye(24)[0], 1, torch.ones(()), torch.zeros(2), torch.ones(()))
+    assert_as_on_the_host(Steerer(small("gpt2"), tiny_tokenizer(), device="cuda"), "gpt2", direction=direction, **rule)
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "gemma3_text"])

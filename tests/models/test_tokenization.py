@@ -28,7 +28,7 @@ def test_the_start_token():
     adds_none = piece_tokenizer(["a"], start=None)
     assert [special_tokens(adds_none, True, named)[0] for named in (1, 3, None)] == [[1], [2], [2]]
     model = tiny_model("llama", bos_token_id=1)
-    assert open_causal_model((model, adds_none), None, None, "torch").contexts(["a"], chat=False) == [[1, 3]]
+    assert open_causal_model((model, adds_none), None, None, "torch").contexts(["a"]) == [[1, 3]]
     assert read_as(model, adds_none, "a") == [[1, 3]]
 
 
@@ -56,7 +56,7 @@ def read_as(model, tokenizer, text):
 def test_a_string_keeps_its_markers_and_gets_one_opening_token(text, expected):
     model, tokenizer = tiny_model("llama"), piece_tokenizer(["a"], extra_special_tokens=["<turn>"])
     causal = open_causal_model((model, tokenizer), None, None, "torch")
-    assert read_as(model, tokenizer, text) == causal.contexts([text], chat=False) == [expected]
+    assert read_as(model, tokenizer, text) == causal.contexts([text]) == [expected]
     assert text_states(causal, [text]).equal(causal.decoder.mean_states([expected]))
 
 

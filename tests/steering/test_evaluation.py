@@ -5,11 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from scipy import stats
 from tiny_models import tiny_model, tiny_tokenizer
 from tiny_steering import HEAD, PROMPT, WORDS, tiny_steerer, token_ids
 from transformers import AutoModelForSequenceClassification
 
 from lingprobe import Evaluator, InputError, Sample
+from lingprobe.report.control_plot import plot_control
+from lingprobe.steering.intervals import rate, ratio
 from lingprobe.steering.samples import bag_scores, best
 
 JUDGE = tiny_model("llama"), tiny_tokenizer()
@@ -91,3 +94,32 @@ def test_best_of_returns_the_heads_favourite_candidate():
     pieces = []
     (winner,) = tiny_steerer().generate(PROMPT, [WORDS], best_of=3, on_text=pieces.append, **options)
     assert pieces == [winner.text]
+
+
+@torch.no_grad()
+def test_topic_similarity_is_a_cosine_without_the_bags_words():
+    model, tokenizer = tiny_model("bert").base_model, tiny_tokenizer("bert")
+    topic, rest = (model(**tokenizer(text, return_tensors="pt"))[0].mean(1) for text in ("the sea", " , a wave"))
+    samples = [SAMPLES[2], replace(SAMPLES[2], text=" ship")]
+    table = Evaluator(JUDGE, embedder=(model, tokenizer)).evaluate(samples, [["ship"]], topic="the sea")
+    assert table.topic_similarity["steered"] == pytest.approx(torch.cosine_similarity(topic, rest).item() / 2, abs=1e-5)
+
+
+def test_the_intervals_are_scipys():
+    values = [0.3, 0.9, 0.4, 0.1, 0.75]
+    assert ratio(values, [1] * 5)[1:] == pytest.approx(tuple(stats.ttest_1samp(values, 0).confidence_interval()))
+    for hits in 0, 3, 8:
+        expected = stats.binomtest(hits, 8).proportion_ci(method="wilson")
+        assert rate([1] * hits + [0] * (8 - hits))[1:] == pytest.approx(tuple(expected))
+    assert math.isnan(ratio([1], [2]).low)
+
+
+def test_each_baseline_and_strength_has_its_row_and_its_point():
+    kinds = [("primed", 2), ("primed", 0.5), ("prompted", 1), ("logit-bias", 1)]
+    samples = [replace(own, steered=True, method=how, strength=size) for how, size in kinds for own in SAMPLES]
+    table = Evaluator(JUDGE).evaluate(samples + SAMPLES[:2], [["ship"]])
+    assert list(table.index) == ["plain", "prompted", "logit-bias", "steered 0.5", "steered 2"]
+    for name in table.filter(regex="(?<!_low)(?<!_high)$").columns[1:]:
+        assert table[name].between(table[f"{name}_low"], table[f"{name}_high"]).all()
+    steered = plot_control(table).axes[0].containers[-1]
+    assert steered.lines[0].get_xydata().tolist() == table[["perplexity", "bag_word_rate"]][-2:].to_numpy().tolist()

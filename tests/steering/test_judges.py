@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 
 from lingprobe import Evaluator, Sample, defaults
 from lingprobe.cli.main import main
-from lingprobe.steering.evaluation import Classifier
+from lingprobe.steering.text_models import Classifier
 
 
 @pytest.fixture

@@ -49,7 +49,7 @@ def test_the_command_takes_a_new_method(bonus, tiny_folder, tmp_path):
     assert tiny_tokenizer().decode(load_samples(out)[1].token_ids) == " of" * 4
 
 
-@pytest.mark.parametrize(("name", "size"), [("pplm", {"stepsize": 0.05}), ("strength", {})])
+@pytest.mark.parametrize(("name", "size"), [("pplm", {"stepsize": 0.05}), ("strength", {}), ("primed", {})])
 def test_a_method_asks_a_decoder_only_for_the_protocol(name, size, monkeypatch):
     members = {*Decoder.__annotations__, *(member for member in vars(Decoder) if not member.startswith("_"))}
     run, arguments = steerer.run_requests, (PROMPT, [WORDS], HEAD, 1)
@@ -57,6 +57,6 @@ def test_a_method_asks_a_decoder_only_for_the_protocol(name, size, monkeypatch):
     def run_narrowly(decoder, *others):
         return run(SimpleNamespace(**{member: getattr(decoder, member) for member in members}), *others)
 
-    expected = tiny_steerer().generate(*arguments, length=3, **size)
+    expected = tiny_steerer().generate(*arguments, length=3, method=name, **size)
     monkeypatch.setattr(steerer, "run_requests", run_narrowly)
     assert tiny_steerer().generate(*arguments, length=3, method=name, **size) == expected

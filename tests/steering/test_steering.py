@@ -16,6 +16,7 @@ from lingprobe import AttributeHead, InputError, Steerer
 from lingprobe.steering import attributes, generation
 from lingprobe.steering.generation import Batch
 from lingprobe.steering.methods import strength
+from lingprobe.steering.prompts import context_of
 from lingprobe.steering.settings import Settings
 from lingprobe_kernels.steering import reference
 
@@ -261,10 +262,10 @@ def test_chat_applies_the_template_and_keeps_the_prompt_as_text():
     turn = tokenizer.apply_chat_template([{"role": "user", "content": PROMPT}], return_tensors="pt")
     own = model.generate(**turn, max_new_tokens=6, do_sample=False, eos_token_id=None)
     assert steerer.generate(PROMPT, chat=True, length=6, **GREEDY)[0].token_ids == own[0, -6:].tolist()
-    (context,) = steerer._model.contexts(["a <|im_start|> b <|endoftext|>"], chat=True)
+    context = context_of(steerer._model, [{"role": "user", "content": "a <|im_start|> b <|endoftext|>"}])
     assert (context.count(1), context.count(0)) == (2, 0)
     assert tokenizer.decode(context) == "<|im_start|>user: a <|im_start|> b <|endoftext|><|im_start|>reply:"
-    assert steerer._model.contexts(["<|endoftext|>"], chat=False)[0].count(0) == 1
+    assert steerer._model.contexts(["<|endoftext|>"])[0].count(0) == 1
 
 
 @pytest.mark.parametrize(
@@ -292,11 +293,12 @@ def test_chat_applies_the_template_and_keeps_the_prompt_as_text():
         ({"length": 2.5}, "whole number"),
         ({"stepsize": math.nan}, "stepsize must be"),
         ({"stepsize": 0.1, "strength": 1}, "not both"),
-        ({"strength": -1}, "strength must be"),
+        ({"strength": -101}, "strength must be"),
+        ({"strength": -1}, "reverses a direction, a topic or a bag"),
         ({"gm_scale": 1.5, "stepsize": 1}, "at most 1"),
         ({"temperature": 0}, "above 0"),
         ({"window": "middle"}, "unknown window"),
-        ({"method": "ppml"}, "unknown method 'ppml'; choose from pplm, strength"),
+        ({"method": "ppml"}, "unknown method 'ppml'; choose from primed, pplm, strength"),
         ({"method": "pplm"}, "needs stepsize"),
         ({"method": "strength", "stepsize": 0.1}, "not stepsize"),
         ({"chat": True}, "no chat template"),

@@ -14,9 +14,14 @@ if TYPE_CHECKING:
 
 # The values of the option `method`. Each class is imported on first use, so that `--help` does not wait for torch.
 METHODS = {
+    "primed": "lingprobe.steering.methods.primed:PrimedMethod",
     "pplm": "lingprobe.steering.methods.pplm:PPLMMethod",
     "strength": "lingprobe.steering.methods.strength:StrengthMethod",
+    "direction": "lingprobe.steering.methods.direction:DirectionMethod",
+    "prompted": "lingprobe.steering.methods.baselines:PromptedMethod",
+    "logit-bias": "lingprobe.steering.methods.baselines:LogitBiasMethod",
 }
+BASELINES = "prompted", "logit-bias"  # no steering, but what it is compared with
 
 
 class Plain(NamedTuple):
@@ -37,6 +42,8 @@ class SteeringMethod(Protocol):
 
     # For a method that edits the cache by its gradient. The loop then runs the token again after each `iterate`.
     window: WindowGradient | None = None
+    # Without it the plain model runs only if the push is wanted, and the loop calls just `adjust` and `follow`.
+    reads_plain: bool = True
 
     def __init__(
         self, decoder: Decoder, cache: KVCache, contexts: list[list[int]], attributes: Attributes, settings: Settings
@@ -49,9 +56,15 @@ class SteeringMethod(Protocol):
 
     def iterate(self, steered: Step, plain: Plain) -> Tensor:
         """Each sample's loss, [samples]. If `steered` was run with `window`, it has gradients, and a step is due."""
+        raise NotImplementedError
 
     def next_logits(self, steered: Step, plain: Plain) -> tuple[Tensor, Tensor | None]:
         """The logits to sample from, [samples, vocabulary], and any that the sampler is to mix in by `gm_scale`."""
+        raise NotImplementedError
+
+    def adjust(self, logits: Tensor) -> Tensor:
+        """In place of `next_logits`, for a method that does not read the plain model."""
+        return logits
 
     def follow(self, tokens: Tensor) -> None:
         """After each sample's token, [samples], is chosen."""

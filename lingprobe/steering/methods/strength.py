@@ -4,6 +4,8 @@ The gradient says, to first order, what a step will do. So each step is made jus
 log-probability by so many nats, or a classifier's score by so many of its standard deviations.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -17,15 +19,13 @@ from lingprobe_kernels import widest_float
 
 # At strength 1, found by trial on the measures of bench/steering_quality.py.
 # A bag's pressure is the nats that a step adds. It climbs by a factor for every token without one of its entries.
-_FIRST_PRESSURE, _FIRST_CLIMB = 0.7, 1.06
-_EASED_PRESSURE, _EASED_CLIMB = 0.3, 1.02
-_RELATED_PRESSURE, _RELATED_CLIMB = 0.3, 1.02
+_FIRST_CLIMB, _EASED_CLIMB = 1.06, 1.02
 _MAX_PRESSURE, _AVOIDING_PRESSURE = 5.0, 3.0
 _FINISHING_PRESSURE = 5.0
 _WORTH_OF_AN_ENTRY = 5.0  # nats of divergence, for each unit of pressure
 _BAG_BUDGET, _HEAD_BUDGET = 0.1, 0.2  # nats of divergence that any token may have
 _HEAD_LIFT = 8.0  # standard deviations
-_HEAD_UPKEEP = 0.04  # the share of a missing lift that each step after the first makes up
+_NO_GRADIENT = 2e-15  # `kv_step` adds half of this to every norm
 _MAX_STEP = 30.0  # in units of the cache's own spread
 
 _CANDIDATES = 128  # tokens on which a mixture of the steered and the plain model is judged
@@ -33,20 +33,29 @@ _SHARES = 33  # mixtures tried
 _PREFERENCE = 0.02  # nats, for the steered model over the plain one where nothing else decides
 
 
+class Schedule(NamedTuple):
+    first: float  # a bag's pressure at the start
+    eased: float  # and after one of its entries
+    related: float  # that of related words at the start
+    head_upkeep: float  # the share of a head's missing lift that each step after the first makes up
+
+
 class StrengthMethod(CacheGradientMethod):
+    schedule = Schedule(first=0.7, eased=0.3, related=0.3, head_upkeep=0.04)
+
     def __init__(
         self, decoder: Decoder, cache: KVCache, contexts: list[list[int]], attributes: Attributes, settings: Settings
     ) -> None:
         super().__init__(decoder, cache, contexts, attributes, settings)
         calibration = attributes.calibration
         assert calibration is not None
-        self._strength = settings.strength or 0.0
+        self._strength = abs(settings.strength or 0.0)
         self._rule.scales.mul_(calibration.cache_scales)
-        self._pressure = torch.full_like(self._tracker.bags.emphasis, _FIRST_PRESSURE)
+        self._pressure = torch.full_like(self._tracker.bags.emphasis, self.schedule.first)
         self._climb = torch.full_like(self._pressure, _FIRST_CLIMB)
         self._signs = torch.ones_like(self._pressure[0])
-        self._pressure[:, : attributes.related] = _RELATED_PRESSURE
-        self._climb[:, : attributes.related] = _RELATED_CLIMB
+        self._pressure[:, : attributes.related] = self.schedule.related
+        self._climb[:, : attributes.related] = _EASED_CLIMB
         if attributes.avoid_last:
             self._pressure[:, -1], self._climb[:, -1], self._signs[-1] = _AVOIDING_PRESSURE, 1, -1
         self._direction = None if attributes.classifier is None else _unit_direction(attributes, calibration.states)
@@ -64,7 +73,7 @@ class StrengthMethod(CacheGradientMethod):
     def follow(self, tokens: Tensor) -> None:
         used = self._tracker.follow(tokens)
         self._climb.masked_fill_(used, _EASED_CLIMB)
-        self._pressure.mul_(self._climb).clamp_max_(_MAX_PRESSURE).masked_fill_(used, _EASED_PRESSURE)
+        self._pressure.mul_(self._climb).clamp_max_(_MAX_PRESSURE).masked_fill_(used, self.schedule.eased)
 
     def iterate(self, steered: Step, plain: Plain) -> Tensor:
         loss, drop = torch.zeros_like(self.norms[0]), torch.zeros_like(self.norms[0])
@@ -76,9 +85,9 @@ class StrengthMethod(CacheGradientMethod):
             drop += self._strength * (torch.linalg.vector_norm(gradient, 1, dim=1) / 2).square()
         if self._direction is not None:
             hidden, lengths = steered.hidden.detach(), self._cache.lengths
-            loss += self._attributes.class_loss((plain.hidden_sum + hidden) / (lengths[:, None] + 1))
+            loss += self._attributes.class_loss((plain.hidden_sum + hidden) / plain.cache.lengths[:, None])
             missing = self._strength * _HEAD_LIFT - ((hidden - plain.step.hidden) * self._direction).sum(1)
-            lift = missing.clamp_min(0) * torch.where(lengths == self._first_length, 1.0, _HEAD_UPKEEP)
+            lift = missing.clamp_min(0) * torch.where(lengths == self._first_length, 1.0, self.schedule.head_upkeep)
             outputs.append(steered.hidden)
             gradients.append(-lift[:, None] * self._direction)
             drop += lift.square()
@@ -88,15 +97,14 @@ class StrengthMethod(CacheGradientMethod):
         return loss
 
     def next_logits(self, steered: Step, plain: Plain) -> tuple[Tensor, Tensor | None]:
-        bags, rewards = self._tracker.bags, None
-        if self._attributes.bags:
-            shares = (bags.log_weights - self._tracker.log_best_starts[:, None]).clamp_max(0).exp()
-            worth = shares * (bags.emphasis * self._signs * self._strength * _WORTH_OF_AN_ENTRY)[..., None]
-            rewards = torch.zeros_like(plain.log_probabilities)
-            for tokens, own in zip(bags.tokens.clamp_min(0), worth.unbind(1), strict=True):
-                rewards.scatter_add_(1, tokens.expand_as(own), own)
+        rewards = self._rewards(plain.log_probabilities) if self._attributes.bags else None
         arguments = steered.logits, plain.step.logits, plain.log_probabilities
         return fuse_within_budget(*arguments, rewards, self._budget, self._settings.gm_scale), None
+
+    def _rewards(self, logits: Tensor) -> Tensor:
+        """In the shape of `logits`: the nats of divergence that each token is worth, by the bags' pressures."""
+        worth = self._tracker.bags.emphasis * self._signs * self._strength * _WORTH_OF_AN_ENTRY
+        return self._tracker.per_token(worth, logits)
 
     def _step_down_by(self, drop: Tensor) -> None:
         """A step of the size that, to first order, lowers each sample's loss by `drop`, [samples]."""
@@ -104,6 +112,7 @@ class StrengthMethod(CacheGradientMethod):
         self._step()  # only measures the norms
         # Of each layer's step, at a size of 1.
         lengths = self.norms.to(widest_float(drop.device)) ** (1 - self._settings.gamma)
+        lengths *= self.norms > _NO_GRADIENT  # such a layer does not move, however small its norm
         sizes = torch.minimum(drop / (lengths * self.norms).sum(0), _MAX_STEP / lengths.norm(dim=0))
         self._rule.stepsizes.copy_(sizes.clamp_max(torch.finfo(torch.float32).max).nan_to_num(0.0))
         self._step()
