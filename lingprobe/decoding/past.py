@@ -75,7 +75,8 @@ def keeping_states(past: Any) -> AbstractContextManager[object]:
         return nullcontext()
 
     def pack(tensor: Tensor) -> tuple[Tensor, int]:
-        saved = tensor.detach().clone() if tensor.numel() in sizes else tensor.detach()
+        is_state = tensor.untyped_storage().nbytes() // tensor.itemsize in sizes  # or a part, or a copy, of one
+        saved = tensor.detach().clone() if is_state or tensor.numel() in sizes else tensor.detach()
         return saved, saved._version
 
     def unpack(packed: tuple[Tensor, int]) -> Tensor:

@@ -45,9 +45,10 @@ def assert_same(samples, expected, atol=5e-4):
         ("mixtral", "fused"),  # experts
         ("qwen3_5", "general"),  # linear attention, in a multimodal wrapper
         ("jamba", "general"),  # overwrites a state that the gradient needs
-        ("gemma3n_text", "general"),  # shared keys and values, which the logits alone would not show
         ("deepseek_v3", "general"),  # latent attention
-        ("gpt_oss", "general"),  # sinks and sliding windows
+        pytest.param("gemma3n_text", "general", marks=pytest.mark.exhaustive),  # shared keys, which logits do not show
+        pytest.param("gpt_oss", "general", marks=pytest.mark.exhaustive),  # sinks and sliding windows
+        pytest.param("zamba", "general", marks=pytest.mark.exhaustive),  # overwrites its state head by head
     ],
 )
 def test_a_family_gives_its_own_text_loss_and_gradient(family, kind):
