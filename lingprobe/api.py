@@ -12,7 +12,7 @@ from lingprobe.activations.budget import parse_size
 from lingprobe.activations.extraction import Activations, read_activations
 from lingprobe.activations.loader import Resources
 from lingprobe.data.sentence import POOLERS
-from lingprobe.data.tables import Columns, Data, is_path, is_table
+from lingprobe.data.tables import Columns, Data, is_path, is_table, named_sets
 from lingprobe.data.unlabelled import as_table, described_rows, read_unlabelled
 from lingprobe.linear.grid import SolverSettings
 from lingprobe.models.identity import Signature, model_signatures
@@ -99,7 +99,7 @@ def probe(
         Columns.of(text_column, label_column, target_column, group_column, split_column, role),
         _names(() if tasks is None else tasks),
     )
-    names_a_table = columns != Columns() or transfer is not None or any(map(is_column_task, asked))
+    names_a_table = columns != Columns() or bool(named_sets(transfer, "transfer")) or any(map(is_column_task, asked))
     is_labelled = names_a_table or is_table(data, look_inside=tasks is None)
     if tasks is None:
         asked = [defaults.TEXT_TASK] if is_labelled else list(defaults.TASKS)

@@ -4,6 +4,8 @@ import argparse
 import os
 from typing import Any
 
+ROLE_HELP = "whose messages in a chat are pooled: last, assistant, user, or all with the markers"
+
 
 def add_machine_options(parser: argparse.ArgumentParser) -> None:
     add_device_options(parser)
@@ -21,7 +23,7 @@ class NamedSets(argparse.Action):
 
     def __call__(self, parser: object, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
         self._words = [*(self._words if getattr(namespace, self.dest) else []), *values]
-        named = {word: word.split("=", 1) for word in self._words if "=" in word and not os.path.exists(word)}
+        named = {word: word.partition("=")[::2] for word in self._words if "=" in word and not os.path.exists(word)}
         pairs = [named.get(word, (os.path.splitext(os.path.basename(word))[0], word)) for word in self._words]
         if named and len(dict(pairs)) < len(pairs):
             raise argparse.ArgumentError(self, "two sets have the same name")
@@ -30,7 +32,7 @@ class NamedSets(argparse.Action):
     _words: list[str]
 
 
-def add_column_options(group: Any, several: bool = False) -> None:
+def add_column_options(group: Any, role: str, several: bool = False) -> None:
     """With `several`, also the columns of numbers, and more than one column of labels."""
     add, many = group.add_argument, {"nargs": "+", "action": "extend"} if several else {}
     add("--text-column", metavar="NAME", help="strings, chats or lists of words (default: text, statement, ...)")
@@ -41,6 +43,7 @@ def add_column_options(group: Any, several: bool = False) -> None:
         "--group-column", metavar="NAME", help="rows with one value stay together in every split (default: equal texts)"
     )
     add("--split-column", metavar="NAME", help="says train or test for each row")
+    add("--role", default=role, metavar="R", help=f"{ROLE_HELP} (default: %(default)s)")
 
 
 def penalty(text: str) -> float | str:

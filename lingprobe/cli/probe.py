@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lingprobe import defaults
-from lingprobe.cli import NamedSets, add_column_options, add_device_options, add_machine_options, penalty
+from lingprobe.cli import ROLE_HELP, NamedSets, add_column_options, add_device_options, add_machine_options, penalty
 from lingprobe.probing.registry import TASKS
 from lingprobe.utils.files import new_folder, require_writable, require_writable_file
 from lingprobe.utils.terminal import is_follower, printable
@@ -16,15 +16,13 @@ if TYPE_CHECKING:
     from lingprobe.report.report import Report
 
 _DEFAULT_FOLDER = "lingprobe-results"
-_ROLES = "whose messages in a chat are pooled: last, assistant, user, or all with the markers"
 _PROBES = "a folder that `lingprobe probe` wrote, or its probes.safetensors"
 
 
 def configure_probe(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run_probe)
     _add_inputs(parser.add_argument_group("model and text"))
-    add_column_options(columns := parser.add_argument_group("columns of a table"), several=True)
-    columns.add_argument("--role", default=defaults.ROLE, metavar="R", help=f"{_ROLES} (default: %(default)s)")
+    add_column_options(parser.add_argument_group("columns of a table"), defaults.ROLE, several=True)
     _add_probes(parser.add_argument_group("probes"))
     _add_checks(parser.add_argument_group("controls and causal checks"))
     _add_resources(parser.add_argument_group("large jobs"))
@@ -171,7 +169,7 @@ def configure_apply(parser: argparse.ArgumentParser) -> None:
     source("--text", action="append", help="the text itself; may be repeated")
     source("--data", metavar="FILE", help="a table, CoNLL-U or plain text (.txt); for label probes, a text a line")
     add("--text-column", metavar="NAME", help="of a table (default: the one that was probed, or a usual name)")
-    add("--role", metavar="R", help=f"{_ROLES} (default: as they were probed)")
+    add("--role", metavar="R", help=f"{ROLE_HELP} (default: as they were probed)")
     add("--layer", type=int, metavar="K", help="default: each task's best on held-out training rows")
     add("--head", type=int, metavar="H", help="a head of that layer (default: the whole layer)")
     add("--model", metavar="M", help="default: the hub name or folder that the probes were fitted on")

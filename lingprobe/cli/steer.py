@@ -216,7 +216,7 @@ def configure_train_head(parser: argparse.ArgumentParser) -> None:
     add("--model", "-M", default=defaults.STEERED_MODEL, metavar="M", help="the model to steer (default: %(default)s)")
     add("--data", required=True, metavar="FILE", help="labelled texts or chats: .csv, .tsv, .jsonl or .parquet")
     add("--test", metavar="FILE", help="texts to measure the accuracy on (default: a fifth of --data)")
-    add_column_options(parser)
+    add_column_options(parser, role="all")
     add("--out", required=True, metavar="FILE", help="the head, as safetensors")
     add("--classes", type=lambda names: names.split(","), metavar="A,B", help="their order (default: alphabetical)")
     add("--default_class", "--default-class", metavar="CLASS", help="to steer toward when no class is given")

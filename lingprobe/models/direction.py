@@ -81,7 +81,7 @@ class Direction:
             facts = json.loads(metadata["facts"])
             facts["heads"], facts["classes"] = tuple(map(tuple, facts["heads"])), tuple(facts["classes"])
             facts["signature"] = facts["signature"] and Signature.parse(facts["signature"])
-            return cls(**facts, **tensors)
+            return cls(**facts | tensors)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged: {error}") from error
 

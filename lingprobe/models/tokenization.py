@@ -276,7 +276,7 @@ def chat_tokens(tokenizer: Any, chat: Chat) -> Tokens:
     (tokens,) = tokens_with_offsets(tokenizer, [rendered], markup=True)
     spelled = (n for n, own in enumerate(chat.messages) if any(text in own["content"] for text in specials.values()))
     if quoted := list(map(span_of, spelled)):
-        inside, pieces = _overlapping(tokens.offsets, quoted), []
+        inside, pieces = _overlapping(tokens.offsets, quoted), list[tuple[int, tuple[int, int]]]()
         marked = [
             (*pair, pair[0] in specials and place not in inside)
             for place, pair in enumerate(zip(*tokens[:2], strict=True))

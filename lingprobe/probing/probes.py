@@ -116,7 +116,7 @@ class Probes:
         found = capture(opened.network, opened.spec, encoded, layers, with_heads=head is not None, site=stored.site)
         rows = [(source.sentence + 1, source.position + 1, source.word.form) for source in encoded.sources]
         table = DataFrame(rows, columns=["sentence", "position", "text"])
-        scores = {}
+        scores: dict[str, list[float]] = {}
         for task, (cell, probe) in chosen.items():
             values = found.layers[:, layers.index(cell.layer or 0)] if head is None else found.heads[:, 0, head - 1]
             values = values[:, : next(iter(vars(probe).values())).shape[-1]]  # other layers may have wider heads
@@ -202,7 +202,7 @@ class Probes:
         if (text is None) == (data is None):
             raise InputError("give either text or a data file")
         table, data = self._table, as_table(text) if data is None else data
-        strings = data.get("text", [None]) if text is not None and isinstance(data, dict) else [None]
+        strings: list[Any] = data.get("text", [None]) if text is not None and isinstance(data, dict) else [None]
         if not all(isinstance(own, str) for own in strings):  # of plain strings, a blank one just has no rows
             if not table and is_path(data) and not (is_table(data) or columns.text):
                 return open_sentences(data, partial(Annotator, spacy_model))()

@@ -25,6 +25,7 @@ from lingprobe.linear.grid import VALIDATION_SHARE, SolverSettings, hold_out
 from lingprobe.models.identity import Signature, decoder_signature, matches_first_head
 from lingprobe.models.loading import ModelSource
 from lingprobe.models.tokenization import chat_tokens
+from lingprobe.utils.devices import upload
 from lingprobe.utils.errors import InputError
 from lingprobe.utils.files import read_tensors, require_writable_file, write_tensors
 from lingprobe.utils.terminal import hidden_progress, shown_progress
@@ -159,6 +160,7 @@ def train_head(
     label_column: str | None = None,
     group_column: str | None = None,
     split_column: str | None = None,
+    role: str = "all",
     out: str | os.PathLike[str] | None = None,
     classes: Sequence[str] | None = None,
     default_class: str | None = None,
@@ -169,8 +171,9 @@ def train_head(
     seed: int = 0,
     progress: bool = False,
 ) -> AttributeHead:
-    """Fit a head on all of `data`, labelled texts or chats as `probe` takes them. It reads every token of each.
+    """Fit a head on all of `data`, labelled texts or chats as `probe` takes them.
 
+    Of a chat it reads every token, as it will while it steers, unless `role` picks some messages.
     `classes` sets their order; the default is alphabetical. Its `accuracy` is on `test` or the test rows of
     `split_column`, or else that of a fit that left out a fifth of `data`, on that fifth.
     """
@@ -178,14 +181,15 @@ def train_head(
     SolverSettings(l2, backend, seed)
     if data is None:
         raise InputError("give data: a table of labelled texts")
-    columns = Columns.of(text_column, label_column, None, group_column, split_column, role="all")
+    columns = Columns.of(text_column, label_column, None, group_column, split_column, role)
     training, testing = _read_rows(data, test, columns)
     names = _class_names(training, testing, classes, default_class)
     if out is not None:
         require_writable_file(Path(out), inputs=filter(is_path, [*named_sets(data, "data").values(), test]))
     # Whole texts make large products, for which the torch back end needs no second layout of the weights.
     opened = open_causal_model(model, device, dtype, "torch")
-    states = text_states(opened, [row.text.chat or row.text.text for row in training + testing], progress)
+    texts = [row.text.chat or row.text.text for row in training + testing]
+    states = text_states(opened, texts, progress) if role == "all" else _role_states(opened, texts)
     labels = torch.tensor([names.index(row.label) for row in training + testing], device=states.device)
     copies = first_copies(row.text.text for row in training + testing)
     groups = labels.new_tensor(group_numbers([row.text for row in training], [row.group for row in training]))
@@ -255,6 +259,23 @@ def text_states(model: CausalModel, texts: Sequence[str | Chat], progress: bool 
     sizes, rows = means.new_tensor([len(piece) for piece in pieces])[:, None], torch.tensor(owners, device=HOST)
     sums = means.new_zeros(len(texts), means.shape[1]).index_add_(0, rows, means * sizes)
     return (sums / sizes.new_zeros(len(texts), 1).index_add_(0, rows, sizes)).to(fitting_device(model.decoder.device))
+
+
+def _role_states(model: CausalModel, chats: Sequence[str | Chat]) -> Tensor:
+    """[chats, width]: the mean over the messages that each one's role picks."""
+    means = []
+    for chat in chats:
+        if isinstance(chat, str):
+            raise InputError(f"--role is for lists of messages, unlike {chat[:40]!r}")
+        token_ids, _, pooled = chat_tokens(model.tokenizer, chat)
+        if pooled[-1] >= model.decoder.context:
+            raise InputError(
+                f"{chat.place}: the chat is longer than the model's context; shorten it, or use --role all"
+            )
+        with full_precision(model.decoder.device):
+            states = model.decoder.read_one(token_ids[: pooled[-1] + 1])[1].flatten(0, -2)
+        means.append(states[upload([torch.tensor(pooled, device=HOST)], states.device)].float().mean(0))
+    return torch.stack(means).to(fitting_device(model.decoder.device))
 
 
 def _split(labels: Tensor, groups: Tensor, seed: int) -> tuple[Tensor, Tensor]:

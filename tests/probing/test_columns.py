@@ -18,7 +18,7 @@ from studies import assert_same_scores, saved_table, watch_reading
 from tiny_models import tiny_model, tiny_tokenizer
 from torch.testing import assert_close
 
-from lingprobe import Direction, InputError, Probes, extract, probe, train_head
+from lingprobe import Direction, InputError, Probes, SoftmaxProbe, extract, probe, train_head
 from lingprobe.cli.main import main
 from lingprobe.data.conllu import read_conllu
 from lingprobe.probing.statistics import Bootstrap
@@ -230,6 +230,12 @@ def test_chats_are_probed_applied_and_trained_on(pair):
     ]
     assert scores[0] == scores[1] != scores[2]
     assert train_head(pair, rows, l2=L2, backend="torch").classes == {"0": 0, "1": 1}
+    texts = [row["messages"][0]["content"] for row in rows]
+    opening = pair[1].encode("<|im_start|>user\n")
+    states = (pair[0].model(torch.tensor([opening + pair[1].encode(text)]))[0][0, len(opening) :] for text in texts)
+    states, head = torch.stack([own.mean(0).detach() for own in states]), train_head(pair, rows, role="user", l2=L2)
+    expected = SoftmaxProbe(L2).fit(states, [row["label"] for row in rows]).predict_proba(states)
+    assert_close((states @ head.weight.T + head.bias).softmax(1), expected, rtol=0, atol=5e-3)
     with pytest.raises(InputError, match=r"data, row \d+: .*no chat template.*--text-column"):
         probe((pair[0], tiny_tokenizer()), rows, **QUICK)
 
