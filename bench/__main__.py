@@ -18,6 +18,7 @@ SUITES = (
     "truth",
     "gpt2",
     "steering",
+    "steering_rules",
     "families",
     "decoders",
     "commands",

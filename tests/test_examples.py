@@ -53,5 +53,5 @@ def test_swap_perturb_past(run):
 
 def test_probe_then_steer(run):
     names, _ = run("probe_then_steer")
-    plain, steered = names["samples"]
-    assert (names["head"].accuracy > 0.8, plain.text != steered.text, Path("tone.html").exists()) == (True, True, True)
+    texts = {sample.text for sample in names["samples"]}
+    assert (names["direction"].classes, len(texts), Path("tone.html").exists()) == (("casual", "formal"), 3, True)
