@@ -188,7 +188,7 @@ def test_the_page_and_the_file_of_samples_list_what_was_used(tiny_folder, tmp_pa
     assert listed == "".join(f"{name} {value}" for name, value in stored.items())
     used = {"kl_scale": 0, "strength": 1, "class_label": "b", "steer_heads": "1,2 2,1", "model": str(tiny_folder)}
     assert stored.items() >= (used | {"device": "cpu", "dtype": "float32", "backend": "numba"}).items()
-    assert {option.name for option in fields(Settings)} - set(stored) == {"stepsize", "method"}
+    assert {option.name for option in fields(Settings)} - set(stored) == {"stepsize"}
     assert "with the numba back end" in capsys.readouterr().out
 
 
