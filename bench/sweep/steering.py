@@ -43,7 +43,9 @@ def check(model: Any, tokenizer: Any) -> str:
             expected, (heads, held, width) = torch.zeros_like(own), part.shape
             expected[:heads, -held:, :width] = part
             assert_close(own, expected, rtol=0, atol=2e-3 * size, msg=lambda text: f"the first gradient: {text}")
-    (steered,) = steerer.generate(prompts[0], bag, stepsize=1e-3, gamma=1, kl_scale=0, **options | {"length": 2})
+    (steered,) = steerer.generate(
+        prompts[0], bag, stepsize=1e-3, gamma=1, kl_scale=0, length=2, sample=False, stop_at_eos=False
+    )
     assert steered.loss[0][1] < steered.loss[0][0], "a small step does not lower the loss"
     return steerer.decoder
 

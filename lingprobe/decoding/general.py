@@ -94,10 +94,11 @@ class GeneralDecoder(ModelDecoder):
 
     def __init__(self, own: Network, operations: Operations) -> None:
         self._network, self.device, self.is_customised = own, own.device, own.is_customised
-        self._pads, self._tried_length = False, 0
+        self._pads = False
         window = getattr(own.config, "sliding_window", None)
         past_window = window + 3 if isinstance(window, int) and window <= _MAX_TRIED_WINDOW else 0
-        self._hold_to_own_output(min(max(TRIAL_LENGTH, past_window), own.context))
+        self._tried_length = min(max(TRIAL_LENGTH, past_window), own.context)
+        self._hold_to_own_output(self._tried_length)
         super().__init__(own, own.copy(), operations)
         self._network = self._fast
         with _refusing("its backward pass fails"), full_precision(self.device):
@@ -112,7 +113,8 @@ class GeneralDecoder(ModelDecoder):
         if self.is_customised and self._tried_length < min(length * 3 // 2, self.context):
             self._network = self._own
             try:
-                self._hold_to_own_output(min(2 * length, self.context))
+                self._hold_to_own_output(tried := min(2 * length, self.context))
+                self._tried_length = tried
             finally:
                 self._network = self._fast
         return self
@@ -218,7 +220,7 @@ class GeneralDecoder(ModelDecoder):
     def _read(self, texts: Sequence[Sequence[int]], shift: Shift | None = None) -> tuple[Tensor, Any]:
         """Padded on the left: the final states, with zeros for padding, and the model's cache."""
         longest = max(map(len, texts))
-        tokens = torch.tensor([[*text[:1] * (longest - len(text)), *text] for text in texts], device=self.device)
+        tokens = torch.tensor([[*[text[0]] * (longest - len(text)), *text] for text in texts], device=self.device)
         positions = tokens.new_tensor([range(len(text) - longest, len(text)) for text in texts])
         output = self._call(tokens, positions.clamp_min(0), positions >= 0, None, False, shift)
         return output.hidden.float().masked_fill(positions[..., None] < 0, 0), output.cache
@@ -251,7 +253,7 @@ class GeneralDecoder(ModelDecoder):
         """Decoding over a cache, in a batch, must give what the model gives for whole texts. Padding is tried too."""
         own, tokens = self._network, trial_tokens(self._network, length).tolist()
         error: float | None = None
-        tolerance, self._tried_length = TOLERANCE, length
+        tolerance = TOLERANCE
         for pads in (False,) if self.is_customised else (True, False):  # a user's code may take padding for text
             try:
                 with in_fp32(own):
@@ -269,7 +271,6 @@ class GeneralDecoder(ModelDecoder):
             if self.is_customised:  # a hook that adds noise does not agree with itself either
                 tolerance = max(tolerance, 3 * logit_distance(self._own_logits(tokens), self._own_logits(tokens)))
         if error > tolerance:
-            self._tried_length = 0
             raise InputError(
                 f"unsupported architecture: on {length} tokens, decoding over a causal cache misses the model's own "
                 f"logits by {error:.1%}, so it attends both ways, sees what its cache lacks, or mixes positions "
