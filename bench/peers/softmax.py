@@ -70,9 +70,10 @@ def newton(problem: Problem) -> Fit:
     return fit_each(problem.in_groups(), lambda group, inputs: _until_goals(group, _newton_steps(group, inputs)))
 
 
-def newton_cg(problem: Problem) -> Fit:
-    """With one weight vector for two classes."""
-    return fit_each(problem.in_groups(), lambda group, inputs: _until_goals(group, _newton_cg_steps(group, inputs)))
+def newton_cg(problem: Problem, batched: bool = True) -> Fit:
+    """With one weight vector for two classes. Alone, a cell stays in a CPU's cache and waits for no other."""
+    groups = problem.in_groups() if batched else problem.one_by_one()
+    return fit_each(groups, lambda group, inputs: _until_goals(group, _newton_cg_steps(group, inputs)))
 
 
 def cross_validated_newton_cg(problem: Problem) -> Fit:

@@ -59,6 +59,8 @@ def peers_for(problem: Problem) -> dict[str, Peer]:
     if problem.classes == 2 and find_spec("probekit"):
         first, *tighter = (partial(libraries.probekit, steps=own) for own in _NEWTON_STEPS)
         peers["probekit"] = Peer(first, batched=not problem.train.is_cpu, tighter=tighter)
+    if problem.train.is_cpu:
+        peers["Newton-CG, cell by cell"] = Peer(partial(softmax.newton_cg, batched=False))
     return peers | {"Newton-CG": Peer(softmax.newton_cg, batched=True)}
 
 

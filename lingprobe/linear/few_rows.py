@@ -24,6 +24,8 @@ from lingprobe.linear.span import Plan, Span, StandardRows
 from lingprobe_kernels import Design, Operations, in_parts_that_fit, one_thread
 
 _TOLERANCE = Tolerance(share=2e-2, least=TOLERANCE / 100, most=TOLERANCE, is_strict=True)
+# The fewer the rows, the more a score moves when two of them change places, and the less an iteration costs.
+_VERY_FEW_ROWS, _FINE_TOLERANCE = 256, replace(_TOLERANCE, most=TOLERANCE / 30)
 # A cell that needs more is better served by L-BFGS.
 _MAX_ITER = 800
 _MAX_ROUNDING_GAP = TOLERANCE / 5
@@ -78,16 +80,17 @@ class _Job:
         gram = self.settings.gram(features, rows.design.values) if self.plan.as_gram else None
         span = replace(Span.of(self.ops, rows.design, gram), zero_sum=not loss.is_binary)
         shares, max_iter = self.row_weights[None], min(self.settings.max_iter, _MAX_ITER)
+        tolerance = _FINE_TOLERANCE if self.plan.rows <= _VERY_FEW_ROWS else _TOLERANCE
         if l2 is None:
             assert held_out is not None
             judge = Judge(_STRONGEST, self._measure, partial(_in_noise, rows=len(features.rows)))
             l2, validation, fits = cross_validate(span, loss, judge, held_out, self.row_weights)
-            minimize(span, loss, shares[:, None].to(dtype), l2, fits, _TOLERANCE, max_iter)
+            minimize(span, loss, shares[:, None].to(dtype), l2, fits, tolerance, max_iter)
         else:
             shares = shares if held_out is None else torch.cat([shares, ~held_out * shares])
             shares = (shares / shares.sum(1, keepdim=True))[:, None].to(dtype)
             fits, validation = Fits.without_features(span, loss, shares), torch.full_like(l2, torch.nan)
-            minimize(span, loss, shares, l2, fits, _TOLERANCE, max_iter)
+            minimize(span, loss, shares, l2, fits, tolerance, max_iter)
             if held_out is not None:
                 scored = held_out[0] * self.row_weights
                 validation = self._measure(fits.outputs[:, 0, 1])[1].double() @ (scored / scored.sum())
