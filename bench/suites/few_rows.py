@@ -27,6 +27,7 @@ _SHAPES = [
     Shape(3000, 2, 4096, 2),
 ]
 _MAX_SEARCHED_NUMBERS = 1_500_000  # in a cell. The peers would cross-validate a larger one for minutes
+_MAX_PROBEKIT_NUMBERS = 4_000_000  # likewise
 
 
 def cases(device: torch.device) -> Cases:
@@ -56,7 +57,7 @@ def peers_for(problem: Problem) -> dict[str, Peer]:
     for name, solver in {"scikit-learn": "lbfgs", "scikit-learn's newton-cg": "newton-cg"}.items():
         first, *tighter = (partial(libraries.scikit_learn, solver=solver, tolerance=own) for own in _TOLERANCES)
         peers |= {name: Peer(first, tighter=tighter)} if problem.train.is_cpu else {}
-    if problem.classes == 2 and find_spec("probekit"):
+    if problem.classes == 2 and problem.train[:, 0].numel() <= _MAX_PROBEKIT_NUMBERS and find_spec("probekit"):
         first, *tighter = (partial(libraries.probekit, steps=own) for own in _NEWTON_STEPS)
         peers["probekit"] = Peer(first, batched=not problem.train.is_cpu, tighter=tighter)
     if problem.train.is_cpu:
