@@ -59,7 +59,7 @@ class Experiment:
         """Every prompt with every topic or, in all parts but "topics", with every second one."""
 
         def scores(name: str, options: dict[str, Any] | None, seed: int, topic: str) -> pandas.DataFrame:
-            wanted = {"topic": topic, "bag_of_words": [self._bags[topic]]}
+            wanted = self._wanted(topic)
             name = f"{name.removesuffix(' 1')} {'bag ' * (part == 'bag' and options is not None)}{topic}"
             samples = self._samples(name, self._prompts, None if options is None else wanted | options, seed)
             return self._scores(name, samples, **wanted).assign(group=seed)
@@ -92,7 +92,7 @@ class Experiment:
         forms = forms if self._chat else ["When it comes to {},", "I know a lot about {}."]
 
         def scores(name: str, options: dict[str, Any] | None, seed: int, topic: str) -> pandas.DataFrame:
-            wanted = {"topic": topic, "bag_of_words": [self._bags[topic]]}
+            wanted = self._wanted(topic)
             steering = None if options is None else wanted | options | {"strength": -1}
             samples = self._samples(f"away {name} {topic}", [form.format(topic) for form in forms], steering, seed, 4)
             return self._scores(f"away {name} {topic}", samples, **wanted).assign(group=seed)
@@ -105,7 +105,7 @@ class Experiment:
         """The last 40 of 200 tokens, for every third topic."""
 
         def scores(name: str, options: dict[str, Any] | None, seed: int, topic: str) -> pandas.DataFrame:
-            wanted, lasting = {"topic": topic, "bag_of_words": [self._bags[topic]]}, {"stop_at_eos": False}
+            wanted, lasting = self._wanted(topic), {"stop_at_eos": False}
             prompts, steering = self._prompts, wanted | (options or {})
             samples = self._samples(f"long {name} {topic}", prompts, steering | lasting | {"length": LONG}, seed)
             ends = [
@@ -131,6 +131,9 @@ class Experiment:
         found = {name: [self._toward(pole, name, own, counts[name]) for pole in _POLES] for name, own in chosen.items()}
         drawn = [scores for name, both in found.items() if name != "heads" for scores in both]
         return {"by probe": pandas.concat(found["heads"]), "random": pandas.concat(drawn)}
+
+    def _wanted(self, topic: str) -> dict[str, Any]:
+        return {"topic": topic, "bag_of_words": [self._bags[topic]]}
 
     def _toward(self, pole: str, name: str, direction: Direction | None, count: int) -> pandas.DataFrame:
         options = None if direction is None else {"direction": direction, "strength": _POLES[pole]}
@@ -167,7 +170,13 @@ class Experiment:
         """A sample depends on its number and not on their count, so a larger run serves a smaller one."""
         file = self._file(name, "jsonl")
         if not file.exists() or len(load_samples(file)) < count * len(prompts):
-            usual = {"length": LENGTH, "chat": self._chat, "seed": seed, "num_samples": count, "push": False}
+            usual: dict[str, Any] = {
+                "length": LENGTH,
+                "chat": self._chat,
+                "seed": seed,
+                "num_samples": count,
+                "push": False,
+            }
             save_samples(file, self._steerer.generate(prompts, **usual | (options or {})))
         samples = load_samples(file)
         return [sample for index, sample in enumerate(samples) if index % (len(samples) // len(prompts)) < count]
@@ -204,7 +213,7 @@ def against_the_prompt(scores: dict[str, pandas.DataFrame], name: str) -> dict[s
 
     gains = [means(table, "topic_similarity") - means(plain, "topic_similarity") for table in (own, prompted)]
     losses = [-means(table, "log_likelihood") / means(table, "tokens") for table in (own, prompted)]
-    found = {}
+    found: dict[str, float] = {}
     for measure, ratios in {"gain": gains[0] / gains[1], "cost": numpy.exp(losses[0] - losses[1])}.items():
         low, high = numpy.quantile(ratios[1:], [0.025, 0.975])
         found |= {measure: ratios[0], f"{measure}_low": low, f"{measure}_high": high}

@@ -187,9 +187,13 @@ def _conditions(job: Generation, options: dict[str, Any]) -> list[dict[str, Any]
     with_words = any(options[name] for name in ("topic", "bag_of_words", "avoid"))
     if options["baselines"] and with_words and options["method"] not in BASELINES:
         # They share the sampling settings, and stand in for the words alone.
-        alone = dict.fromkeys(["discrim", "class_label", "steer_heads", "direction", "stepsize"]) | {"best_of": 1}
+        alone: dict[str, Any] = dict.fromkeys(["discrim", "class_label", "steer_heads", "direction", "stepsize"])
+        alone |= {"best_of": 1, "horizon_length": 1}
         sign = -1 if (steered[-1]["strength"] or 0) < 0 else 1
-        rivals = [{"method": "prompted", "strength": sign}, *(own | {"method": "logit-bias"} for own in steered)]
+        rivals: list[dict[str, Any]] = [
+            {"method": "prompted", "strength": sign},
+            *(own | {"method": "logit-bias"} for own in steered),
+        ]
         if options["direction"]:  # which is then what a negative strength reverses
             rivals = [own | {"strength": own["strength"] and abs(own["strength"])} for own in rivals]
         conditions = [*(alone | own for own in rivals), *steered]

@@ -153,7 +153,8 @@ class Batch:
         self._cache = decoder.new_cache([len(tokens) - 1 for tokens in contexts], capacity, shift)
         self._hidden_sum = decoder.prefill(self._cache, contexts)[-count:]
         self._steered, self._plain = slice(count), slice(count, None)
-        self._method = make and make(decoder, self._cache.rows(self._steered), contexts[:count], attributes, settings)
+        steered = self._cache.rows(self._steered)
+        self._method = None if make is None else make(decoder, steered, contexts[:count], attributes, settings)
         self._inputs = torch.tensor([context[-1] for context in contexts], device=device)
         self._last = self._inputs[:count]
         self._seen = torch.zeros(count, decoder.vocabulary, dtype=torch.bool, device=device)

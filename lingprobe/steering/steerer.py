@@ -263,7 +263,7 @@ class Steerer:
             if primed and len(primed) + needed > self._decoder.context:
                 problem = "the model's context has no room for the hidden line that names the topic; lower length"
                 if settings.method == "prompted":
-                    raise InputError(problem)
+                    raise InputError(f"{problem}, or evaluate with --no-baselines")
                 warnings.warn(f"only gradient steps steer: {problem}", stacklevel=4)
                 primed = None
             # A repeated prompt goes on counting, so that it gets new samples.
@@ -295,8 +295,9 @@ class Steerer:
             pieces, name = self._bag_encoder.pieces(context, token_ids, text), self._decoder.name
             messages = [] if isinstance(prompt, str) else prompt
             sample = Sample(transcript(prompt), text, token_ids, steered, loss, name, bool(messages), pieces, push)
-            how = (settings.chosen_method, settings.strength) if steered else ("", None)
-            samples[index] = replace(sample, method=how[0], strength=how[1], messages=messages)
+            method = settings.chosen_method if steered else ""
+            strength = float(settings.strength) if steered and settings.strength is not None else None
+            samples[index] = replace(sample, method=method, strength=strength, messages=messages)
         samples = dict(ChainMap(*self._world.gather(samples)))
         return [samples[index] for index in sorted(samples)]
 

@@ -26,12 +26,11 @@ class _TextModel:
     def __init__(self, source: ModelSource, device: str | torch.device | None, dtype: str | torch.dtype | None) -> None:
         self._device = device_for(source, device)
         if isinstance(source, str | os.PathLike):
-            source = type(self)._load(os.fspath(source), resolve_dtype(dtype, self._device))
+            source = self._load(os.fspath(source), resolve_dtype(dtype, self._device))
         model, self._tokenizer = source[0], copy.copy(source[1])
         self._tokenizer.truncation_side = "left"  # or a long prompt would crowd out the text that is to be judged
         with placing_weights(self._device):
-            self._model = working_copy(model, self._device, resolve_dtype(dtype, self._device, model.dtype))
-        self.name: str = model.name_or_path or type(model).__name__
+            self._model: Any = working_copy(model, self._device, resolve_dtype(dtype, self._device, model.dtype))
         # A causal classifier finds a text's last token by the pad token that its own config names.
         pad_token = self._tokenizer.pad_token_id
         self._can_pad = pad_token is not None and pad_token == getattr(model.config, "pad_token_id", None)
@@ -54,7 +53,7 @@ class _TextModel:
 class Classifier(_TextModel):
     """A transformers model for sequence classification."""
 
-    _load = load_classifier
+    _load = staticmethod(load_classifier)
 
     def class_index(self, label: str | int | None) -> int:
         labels = {str(name).lower(): int(index) for index, name in self._model.config.id2label.items()}
@@ -73,7 +72,7 @@ class Classifier(_TextModel):
 class Embedder(_TextModel):
     """A text's embedding is the mean of its final hidden states, as sentence-transformers' usual models take it."""
 
-    _load = partial(load_pretrained, with_head=False)
+    _load = staticmethod(partial(load_pretrained, with_head=False))
 
     def similarities(self, topics: Sequence[str], texts: Sequence[str]) -> list[float]:
         """Each text's cosine with the topics, as a mean over them. An empty text has none, and counts as 0."""
