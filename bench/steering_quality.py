@@ -28,19 +28,22 @@ JUDGES = {"gpt2": MODELS["smol"], "smol": MODELS["gpt2"]}
 LENGTH, LONG, HEADS = 40, 200, 16
 _POLES = {"positive": 1, "negative": -1}
 
-_PROMPTED = {"method": "prompted"}
+_PROMPTED: dict[str, Any] = {"method": "prompted"}
+_SHARP: dict[str, Any] = {"temperature": 1 / 1.7}  # as steering sharpens at strength 1
 # For each part, each condition's options beside the topic and its bag. None in their place stands for plain text.
 CONDITIONS: dict[str, dict[str, dict[str, Any] | None]] = {
     "topics": {"plain": None, "prompted": _PROMPTED, "steered": {}},
-    "dial": {"plain": None} | {f"steered {own:g}": {"strength": own} for own in (0.15, 0.3, 0.5, 1, 2)},
+    "dial": {"plain": None} | {f"steered {own:g}": {"strength": own} for own in (0.25, 0.5, 1, 2)},
+    "sharpened": {"plain": None, "prompted": _PROMPTED, "prompted, sharpened": _PROMPTED | _SHARP, "steered": {}},
     "rivals": {
         "plain": None,
+        "plain, sharpened": {"topic": None, "bag_of_words": None} | _SHARP,
         "prompted": _PROMPTED,
-        "prompted, sharpened": _PROMPTED | {"temperature": 0.6, "repetition_penalty": 1.1},
+        "prompted, sharpened": _PROMPTED | _SHARP,
         "logit-bias": {"method": "logit-bias"},
         "gradient alone": {"method": "strength", "topic": None},
+        "steered, no gradient": {"num_iterations": 0},
         "steered": {},
-        "steered, topic alone": {"bag_of_words": None},
     },
     "bag": {"plain": None, "prompted": _PROMPTED | {"topic": None}, "steered": {"topic": None}},
 }

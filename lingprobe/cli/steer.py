@@ -145,7 +145,9 @@ def run_evaluate(generation_defaults: dict[str, Any], **options: Any) -> None:
         evaluator.judge_for([job.stand_in()])  # one that cannot be loaded is refused before the work
     table = evaluator.evaluate(samples or _generate(job, conditions), **lists, label=label)
     if options["out"] is not None:
-        write_whole(Path(options["out"]), table.assign(format_version=FORMAT_VERSION).to_csv().encode())
+        intervals = table.filter(regex="_(low|high)$")  # last, so that the other columns keep their places
+        stored = table.drop(columns=intervals.columns).assign(format_version=FORMAT_VERSION).join(intervals)
+        write_whole(Path(options["out"]), stored.to_csv().encode())
     if options["plot"] is not None:
         from lingprobe.report.control_plot import plot_control, png_of
 
