@@ -5,7 +5,7 @@ An iteration evaluates the loss at `trial`, then calls `lbfgs_record` and `lbfgs
 The objective is that loss plus l2/2 times the squared weights, leaving out each class's last, the intercept.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,7 +57,8 @@ class LbfgsState(NamedTuple):
         )
 
     def select(self, cells: Tensor) -> "LbfgsState":
-        return self._make(own if own is None else own.index_select(0, cells) for own in self)
+        chosen: list[Any] = [own if own is None else own.index_select(0, cells) for own in self]
+        return LbfgsState(*chosen)
 
 
 def lbfgs_record(state: LbfgsState, loss: Tensor, gradient: Tensor) -> None:
