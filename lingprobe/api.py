@@ -49,7 +49,7 @@ def probe(
     split_column: str | None = None,
     role: str = defaults.ROLE,
     transfer: Data = None,
-    layers: Sequence[int] | None = None,
+    layers: int | Sequence[int] | None = None,
     heads: bool = True,
     site: str = defaults.SITE,
     struct: bool = False,
@@ -107,7 +107,7 @@ def probe(
     config = StudyConfig(
         tasks=_names(asked + [task for task, option in implied.items() if option]),
         options=TaskOptions(ambig_min, valence),
-        layers=layers,
+        layers=_listed_layers(layers),
         heads=heads,
         site=site,
         settings=SolverSettings(l2, backend, seed, epochs),
@@ -204,14 +204,17 @@ def extract(
     opened = open_model(
         model, device, dtype, checkpoint=ckpt, device_map=device_map, world=None if device_map else world
     )
-    asked = None if layers is None else [layers] if isinstance(layers, int) else list(layers)
-    numbers = readable_layers(opened.spec, site, asked)
+    numbers = readable_layers(opened.spec, site, _listed_layers(layers))
     text = encode([own for part in sets.values() for own in part.sentences], opened.tokenizer, opened.spec, pool)
     places = [(source.sentence, source.position) for source in text.sources]
     rows = described_rows(sets, places, per_word, POOLERS[pool].per_token)
     stages = shown_progress if progress and world.rank == 0 else hidden_progress
     by_layer, by_head, with_heads = read_activations(opened, text, numbers, heads, site, resources, stages)
     return Activations(by_layer, by_head if heads else None, numbers, with_heads, rows)
+
+
+def _listed_layers(layers: int | Iterable[int] | None) -> list[int] | None:
+    return None if layers is None else list(layers) if isinstance(layers, Iterable) else [layers]
 
 
 def _is_a_set(data: Data) -> bool:

@@ -10,7 +10,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from numbers import Real
 from typing import Any, NamedTuple
@@ -29,6 +29,9 @@ _MAX_GRADES = 21  # a scale from 0 to 10 in halves
 _MIN_TEXTS_PER_NUMBER = 5
 _MAX_UNSEEN = 0.2
 _NUMBER = re.compile(r"[-+\u2212]?[$€£]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)? ?%?")
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(?:role|content)\1\s*:""")
+_TYPED_LABEL = re.compile(r"true|false|-?\d+")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _DECIMAL_COMMA = re.compile(r"[-+\u2212]?(?:0,\d+|\d{4,},\d+|\d*,(?:\d{1,2}|\d{4,}))(?:[eE][-+]?\d+)?")
 
 
@@ -135,27 +138,39 @@ def _choose_columns(table: Table, columns: Columns) -> tuple[str, dict[str, str]
 
 def parsed_lists(cells: list[Any]) -> list[Any]:
     """A CSV file holds a list as its JSON or its repr. Unless every filled cell is one, they stay text."""
-    filled = [cell for cell in cells if not (cell is None or (isinstance(cell, str) and not cell))]
-    if not all(isinstance(cell, str) and cell.startswith("[") and cell.endswith("]") for cell in filled):
-        return cells
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return [cell and _parsed_list(cell) for cell in cells]
-    return cells
+    parsed = []
+    for cell in cells:
+        is_empty = cell is None or (isinstance(cell, str) and not cell)
+        parsed.append(cell if is_empty else _parsed_list(cell))
+        if parsed[-1] is None and not is_empty:
+            return cells
+    return parsed
 
 
-def _parsed_list(cell: str) -> list[Any]:
-    with suppress(ValueError):
+def _parsed_list(cell: Any) -> list[Any] | None:
+    if not (isinstance(cell, str) and (cell := cell.strip()).startswith("[") and cell.endswith("]")):
+        return None
+    with suppress(ValueError, RecursionError):
         return json.loads(cell)
-    if repr(found := ast.literal_eval(cell)) != cell:  # NumPy writes no commas, and Python would join its words
-        raise ValueError(cell)
-    return found
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        # NumPy writes no commas, and Python would join its words.
+        if isinstance(found := ast.literal_eval(cell), list) and (repr(found) == cell or _MESSAGES.match(cell)):
+            return found
+    return None
 
 
 def read_texts(table: Table, column: str) -> list[Any]:
     """Each is a string, a list of words or a list of messages."""
     cells = table.cells(column)
-    if all(isinstance(own[0], str | Mapping) for own in parsed_lists(cells) if isinstance(own, list) and own):
-        cells = parsed_lists(cells)
+    parsed = parsed_lists(cells)
+    if all(isinstance(own[0], str | Mapping) for own in parsed if isinstance(own, list) and own):
+        cells = parsed
+    if 2 * sum(isinstance(cell, str) and bool(_MESSAGES.match(cell)) for cell in cells) > len(cells):
+        row = next((row for row, cell in enumerate(cells) if cell and _parsed_list(cell) is None), 0)
+        raise InputError(
+            f"{table.place(row)}: the column {column!r} holds lists of messages, but this cell is not one in JSON; "
+            "mend it, save the table as JSON Lines, or name another column with --text-column"
+        )
     for row, cell in enumerate(cells):
         if cell is None or (not cell.strip() if isinstance(cell, str) else isinstance(cell, list | tuple) and not cell):
             raise _missing(table, column, row, "text", "--text-column")
@@ -188,7 +203,11 @@ def sentences_of(table: Table, texts: list[Any], role: str, per_word: bool) -> l
             raise InputError(f"{chat.place}: the chat has no {whose} with any content; remove it, or change --role")
         return whole_text("\n".join(f"{own['role']}: {own['content']}" for own in chat.messages), chat=chat)
 
-    return [sentence(row, text) for row, text in enumerate(texts)]
+    sentences = [sentence(row, text) for row, text in enumerate(texts)]
+    for row, own in enumerate(sentences):
+        if half := _SURROGATE.search(own.text):  # JSON can hold one, and no tokenizer can
+            raise InputError(f"{table.place(row)}: the text holds half of a character, {half[0]!a}; remove that")
+    return sentences
 
 
 def _message(place: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -312,6 +331,16 @@ def require_classes(origin: str, labelled: Sequence[tuple[str, str]], column: st
             f"({listed(sorted(sizes), 3)}), which look like {kind}; name a column of classes with --label-column, "
             f"or {fix}"
         )
+
+
+def spelled_like(other: LabelledSet, first: LabelledSet) -> LabelledSet:
+    """Each format has its own way with truth values and whole numbers: true, True or TRUE, and 1 or 1.0."""
+    labels = {}
+    for task, rows in other.labels.items():
+        known = {key: own for own in set(first.classes(task)) if _TYPED_LABEL.fullmatch(key := _loosely(own))}
+        spellings = {own: known.get(_loosely(own), own) for own in set(other.classes(task))}
+        labels[task] = [[spellings.get(label, label) for label in row] for row in rows]
+    return replace(other, labels=labels)
 
 
 def require_like_classes(test: LabelledSet, train: LabelledSet, task: str, strictly: bool) -> None:

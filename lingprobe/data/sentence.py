@@ -65,11 +65,15 @@ def from_words(forms: Sequence[str]) -> Sentence:
     return Sentence(" ".join(forms), words)
 
 
+def plain_text(text: str) -> str:
+    """The same for copies of a text. Case and spacing, which models may drop, do not count."""
+    return " ".join(_PIECE.findall(unicodedata.normalize("NFKC", text).casefold()))
+
+
 def first_copies(texts: Iterable[str]) -> list[int]:
-    """For each text, the index of the first that equals it. Case and spacing, which models may drop, do not count."""
+    """For each text, the index of its first copy."""
     firsts: dict[str, int] = {}
-    plain = (" ".join(_PIECE.findall(unicodedata.normalize("NFKC", text).casefold())) for text in texts)
-    return [firsts.setdefault(text, index) for index, text in enumerate(plain)]
+    return [firsts.setdefault(plain_text(text), index) for index, text in enumerate(texts)]
 
 
 def group_numbers(sentences: Sequence[Sentence], groups: Sequence[str | None] | None) -> list[int]:

@@ -137,7 +137,7 @@ def named_sets(data: Data, kind: str) -> dict[str, Data]:
     """One set or several, each under its key, its file's stem or its number. `kind` is the argument's name."""
     if data is None or (isinstance(data, list | tuple | dict) and not data and kind == "transfer"):
         return {}
-    if isinstance(data, Mapping) and data and all(map(_is_one_set, data.values())):
+    if isinstance(data, Mapping) and data and all(_is_one_set(own) or _are_columns(own) for own in data.values()):
         return {str(name): own for name, own in data.items()}
     sets = list(data) if isinstance(data, list | tuple) and data and all(map(_is_one_set, data)) else [data]
     numbered = (f"{kind}{number}" if len(sets) > 1 else kind for number in range(1, len(sets) + 1))
@@ -152,6 +152,12 @@ def _is_one_set(data: Data) -> bool:
     if isinstance(data, list | tuple):
         return bool(data) and isinstance(data[0], Mapping) and not is_chat(data)
     return is_path(data) or hasattr(data, "columns") or hasattr(data, "to_pandas")
+
+
+def _are_columns(data: Data) -> bool:
+    return isinstance(data, Mapping) and all(
+        hasattr(own, "__len__") and not isinstance(own, str | Mapping) for own in data.values()
+    )
 
 
 def is_chat(value: Any) -> bool:
@@ -183,7 +189,7 @@ def _frame_of(rows: Any, origin: str) -> DataFrame:
 
     if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
         return DataFrame(list(map(dict, rows)), dtype=object)
-    if isinstance(rows, Mapping) and all(hasattr(own, "__len__") and not is_path(own) for own in rows.values()):
+    if _are_columns(rows):
         if len({len(own) for own in rows.values()}) > 1:
             raise InputError(f"the columns of {origin} differ in length")
         return DataFrame({name: list(own) for name, own in rows.items()}, dtype=object)

@@ -217,6 +217,10 @@ def _text_notes(study: Study, ceilings: list[Score]) -> list[str]:
     for task in study.tasks:
         if isinstance(task, RowTask) and task.classes and (unseen := int((task.test.targets < 0).sum())):
             notes.append(f"{task.name}: test rows that count as missed because training lacks their class: {unseen:,}")
+        if isinstance(task, ColumnTask) and len(task.classes) == 2:
+            parts = [("its test rows", task.test), *task.transfer.items()]
+            if lone := [name for name, own in parts if not {0, 1} <= set(own.targets.tolist())]:
+                notes.append(f"{task.name} has no AUROC or recall where a class is missing: {', '.join(lone)}")
     return notes
 
 

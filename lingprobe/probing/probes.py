@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pandas import DataFrame, read_csv
+from pandas import DataFrame, Series, read_csv
 from torch import Tensor
 
 from lingprobe import defaults
@@ -98,6 +98,7 @@ class Probes:
 
         `text` is a string, a chat, or a list of strings, of chats or of lists of words; `data` is what `probe` takes.
         A score is the positive class's probability, or the chosen class's where there are more than two.
+        Whole texts from a DataFrame or a Series keep its index.
         Without `layer`, each task uses the layer that did best on held-out training rows; `attrs["cells"]` says which.
         `model` defaults to the one that the probes were fitted on, unless that was a slot-stack file.
         """
@@ -123,7 +124,9 @@ class Probes:
             probe = probe.to(values.device)
             table[task], score = _predict(probe, stored.classes[task], values[:, None], encoded.sources)
             scores |= {f"{task}_score": score} if score else {}
-        table = table.assign(**scores)
+        table, given = table.assign(**scores), text if data is None else data
+        if isinstance(given, DataFrame | Series) and self._table and not self._table.per_word:
+            table.index = given.index[table["sentence"] - 1]  # pandas joins by index, not by position
         table.attrs["cells"] = {task: tuple(cell) for task, (cell, _) in chosen.items()}
         return table
 

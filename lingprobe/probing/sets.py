@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 
 from lingprobe import defaults
-from lingprobe.data.labelled import LabelledSet, read_set, require_classes, require_like_classes
-from lingprobe.data.sentence import POOLERS, Sentence, first_copies, group_numbers
+from lingprobe.data.labelled import LabelledSet, read_set, require_classes, require_like_classes, spelled_like
+from lingprobe.data.sentence import POOLERS, Sentence, first_copies, group_numbers, plain_text
 from lingprobe.data.tables import Columns, Data, is_built_in, is_path, listed, named_sets
 from lingprobe.defaults import TEXT_TASK
 from lingprobe.linear.grid import hold_out
@@ -23,6 +23,8 @@ from lingprobe.probing.dataset import TEST_SHARE, ColumnLabels, TableFacts, Toke
 from lingprobe.probing.registry import is_column_task
 from lingprobe.utils.errors import InputError
 from lingprobe_kernels import HOST
+
+_MAX_DRAWS, _SEED_STEP = 20, 1_000_003
 
 
 class _Part(NamedTuple):
@@ -53,6 +55,8 @@ class Sets:
         self._tests = {name: read_set(own, "test", whole) for name, own in _paired(sources, test).items()}
         self._transfer = {name: read_set(own, name, whole) for name, own in named_sets(transfer, "transfer").items()}
         self._first = next(iter(self._data.values()))
+        for sets in (self._data, self._tests, self._transfer):
+            sets |= {name: spelled_like(own, self._first) for name, own in sets.items()}
         self._require_alike()
         every = [(key, name) for name in self._data for key in self._first.labels]
         named = {key + f"@{name}" * (len(self._data) > 1): (key, name) for key, name in every}
@@ -121,7 +125,7 @@ class Sets:
         whole = _whole(own := self._data[name])
         if name in self._tests:
             return whole, _whole(self._tests[name])
-        keys = [[f"text {text.text}"] for text in own.sentences]
+        keys = [[f"text {plain_text(text.text)}"] for text in own.sentences]
         for both, group in zip(keys, own.groups or (), strict=False):
             both.append(f"group {group}")
         if (held := own.held) is None:
@@ -167,6 +171,18 @@ def _whole(source: LabelledSet) -> _Part:
 
 
 def _drawn(part: _Part, known: Mapping[int, bool], seed: int) -> list[bool]:
+    """The first draw that has both classes of each binary task on both sides, without which there is no AUROC."""
+    binary = [own for task, own in part.source.labels.items() if len(set(part.source.classes(task))) == 2]
+
+    def is_scorable(held: list[bool]) -> bool:
+        found = ({(side, label) for side, row in zip(held, own, strict=True) for label in row} for own in binary)
+        return all(len(pairs) == 4 for pairs in found)
+
+    draws = (_draw(part, known, (int(seed) + number * _SEED_STEP) % 2**64) for number in range(_MAX_DRAWS))
+    return next(filter(is_scorable, draws), None) or _draw(part, known, seed)
+
+
+def _draw(part: _Part, known: Mapping[int, bool], seed: int) -> list[bool]:
     """Which rows test: a seeded quarter of those whose groups are not `known` yet."""
     sentences, free = part.source.sentences, [row for row, group in enumerate(part.groups) if group not in known]
     held: set[int] = set()

@@ -166,3 +166,17 @@ def test_the_names_of_sets():
     assert list(named_sets({"own": rows, "other": "a.csv"}, "data")) == ["own", "other"]
     with pytest.raises(InputError, match=r"called 'a'.*NAME=FILE"):
         named_sets(["x/a.csv", "y/a.csv"], "data")
+
+
+@pytest.mark.parametrize("cell", [json.dumps(CHAT)[:-9], repr(CHAT).replace("}, ", "}\n "), "plain text"])
+def test_one_broken_chat_does_not_turn_the_others_into_strings(cell):
+    cells = [json.dumps(CHAT, indent=1) + "\n", repr(CHAT).replace(": ", ":")]
+    assert all(own.chat for own in read_set({"text": cells, "label": [0, 1]}, "data", Columns()).sentences)
+    with pytest.raises(InputError, match="row 2: the column 'text' holds lists of messages, but"):
+        read_set({"text": [*cells, cell], "label": [0, 1, 0]}, "data", Columns())
+
+
+def test_half_an_emoji_is_refused(tmp_path):
+    (tmp_path / "cut.jsonl").write_text('{"text": "so \\ud83d", "label": 1}')
+    with pytest.raises(InputError, match=r"cut.jsonl:1: the text holds half of a character, '\\ud83d'"):
+        read_set(tmp_path / "cut.jsonl", "data", Columns())

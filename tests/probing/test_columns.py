@@ -21,6 +21,9 @@ from torch.testing import assert_close
 from lingprobe import Direction, InputError, Probes, SoftmaxProbe, extract, probe, train_head
 from lingprobe.cli.main import main
 from lingprobe.data.conllu import read_conllu
+from lingprobe.data.tables import Columns
+from lingprobe.models.loading import open_model
+from lingprobe.probing.sets import Sets
 from lingprobe.probing.statistics import Bootstrap
 from lingprobe.report.report import command_parts, picture_name
 
@@ -304,3 +307,31 @@ def test_the_commands_and_the_pages_own(tiny_folder, tmp_path, monkeypatch, caps
     assert main(["direction", "out", "--task", "label", "--layer", "2", "--out", "d.safetensors"]) == 0
     assert_close(Direction.load("d.safetensors").vector, found.probes.direction(2, "label").vector)
     assert len({picture_name(f"label:{name}") for name in ("a/b", "a b", "a_b")} - {"label-a/b.png"}) == 3
+
+
+def test_a_rare_class_is_on_both_sides(pair):
+    rare = Sets(DATA.assign(label=DATA.index < 2), None, None, Columns(), ["label"])
+    for seed in range(5):
+        own = rare.dataset(open_model(pair, "cpu"), "last", seed).columns["label"]
+        assert [sum(own.labels[row] == ["True"] for row in side) for side in (own.train, own.test)] == [1, 1]
+
+
+def test_sets_keep_copies_on_one_side_whatever_their_case(pair):
+    sets = {"plain": DATA, "loud": DATA.assign(statement=DATA.statement.str.upper())[::-1]}
+    assert not Sets(sets, None, None, Columns(), ["label"]).dataset(open_model(pair, "cpu"), "last", 0).notes
+
+
+@pytest.mark.parametrize(("own", "others"), [([False, True], ["FALSE", "TRUE"]), ([0.0, 1.0], ["0.0", "1.0"])])
+def test_each_formats_spelling_of_a_label_is_one_class(pair, own, others):
+    data, other = (FLIPPED.assign(label=FLIPPED.label.map(names.__getitem__)) for names in (own, others))
+    transfer = {"same": data, "other": other.to_dict("list"), "lone": other[other.label == others[1]]}
+    found = probe(pair, data, transfer=transfer, layers=1, **QUICK)
+    assert found.transfer().at["data", "same"] == found.transfer().at["data", "other"] > 0.5
+    assert "label has no AUROC or recall where a class is missing: lone" in found.notes
+
+
+def test_scores_join_the_frame_that_they_came_from(pair):
+    probes, mixed = probe(pair, DATA, layers=numpy.int64(1), **QUICK).probes, DATA[::-7]
+    expected = probes.apply(data=DATA, model=pair).label_score[mixed.index]
+    for found in probes.apply(data=mixed, model=pair), probes.apply(mixed.statement, model=pair):
+        pandas.testing.assert_series_equal(found.label_score, expected, atol=1e-4)
