@@ -18,6 +18,7 @@ from lingprobe.decoding import Decoder
 from lingprobe.decoding.kv_cache import KVCache
 from lingprobe.decoding.linear import FrozenLinear, FusedGelu, Packer, apply_linear
 from lingprobe.decoding.shift import Place, Shift, Vectors, shifting
+from lingprobe.models.adapters import embedding_scale, embedding_table
 from lingprobe.models.capture import like_lengths
 from lingprobe.models.quantised import is_quantised
 from lingprobe.models.sites import HEADS, RESIDUAL, SITES
@@ -284,14 +285,15 @@ class ModelDecoder(Decoder):
 
     def _expected_embedding(self, probabilities: Tensor) -> Tensor:
         expected = apply_linear(probabilities.to(self.embeddings.weight.dtype), *self._embedding_products)
-        return expected * getattr(self.embeddings, "embed_scale", 1)
+        return expected * embedding_scale(self.embeddings)
 
     @cached_property
     def _embedding_products(self) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
         """From the vocabulary to an embedding, and back. A tied head has both already."""
         head = self._fast.model.get_output_embeddings()
         if not (self._tied and isinstance(head, FrozenLinear)):
-            head = FrozenLinear(self._packer, self._own.model.get_input_embeddings().weight[: self.vocabulary], None)
+            table = embedding_table(self._own.model.get_input_embeddings())
+            head = FrozenLinear(self._packer, table[: self.vocabulary], None)
         return head.transposed, head.product
 
 

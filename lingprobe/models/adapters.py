@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lingprobe.utils.errors import InputError
@@ -47,6 +48,8 @@ class Adapter:
         settings = json.loads(Path(path).read_text(encoding="utf-8"))
         if not settings.get("base_model_name_or_path"):
             raise InputError(f"the adapter {name!r} names no base model: set base_model_name_or_path in {path}")
+        if Path(name).is_dir() and not any(Path(name).glob("adapter_model.*")):
+            raise InputError(f"the adapter {name!r} lacks its weights, adapter_model.safetensors")
         return cls(name, settings, {key: own.shape for key, own in load_peft_weights(name, "cpu").items()})
 
     @property
@@ -82,8 +85,12 @@ class Adapter:
         for key, shape in self.shapes.items():  # it may have been trained with added tokens
             if re.search(rf"\.{re.escape(path)}(\.base_layer)?\.weight$", key) and shape[0] != len(embeddings.weight):
                 model.resize_token_embeddings(shape[0], mean_resizing=False)
+        # With added tokens peft saves a fully trained table twice, and would find its own second name unexpected.
+        renamed = getattr(model, "_checkpoint_conversion_mapping", {}) | {r"\.modules_to_save\.(?=\w+$)": "."}
+        is_doubled = any(".modules_to_save." in key for key in self.shapes)
+        options = {"torch_device": "cpu", "key_mapping": renamed if is_doubled else None}
         try:
-            adapted = PeftModel.from_pretrained(model, self.name, torch_device="cpu", strict_adapter_check="error")
+            adapted = PeftModel.from_pretrained(model, self.name, strict_adapter_check="error", **options)
         except (RuntimeError, ValueError) as error:
             cause = " ".join(str(error).split())[:200]
             raise InputError(f"the adapter {self.name!r} does not fit its base model {self.base!r}: {cause}") from error
@@ -95,6 +102,21 @@ class Adapter:
 
 def is_from_peft(module: nn.Module) -> bool:
     return type(module).__module__.startswith("peft.")
+
+
+def embedding_scale(embeddings: nn.Module) -> Any:
+    """What a family such as Gemma multiplies its table by. An adapter may be wrapped round that module."""
+    return next((own.embed_scale for own in embeddings.modules() if hasattr(own, "embed_scale")), 1)
+
+
+def embedding_table(embeddings: Any) -> Tensor:
+    """[vocabulary, width], before any scale. The `weight` of an adapted module leaves the adapter out."""
+    weight = embeddings.weight.detach()
+    if not is_from_peft(embeddings):
+        return weight
+    with torch.no_grad(), torch.inference_mode(False):
+        every_token = torch.arange(len(weight), device=weight.device)[None]
+        return embeddings.forward(every_token)[0] / embedding_scale(embeddings)
 
 
 def adapter_state(module: nn.Module) -> bytes:

@@ -313,6 +313,8 @@ def _loading(name: str, adapter: Adapter | None = None) -> Iterator[None]:
         raise
     except Exception as error:  # hub, safetensors and pickle errors share no narrower base class
         cause = str(error).strip().partition("\n")[0]
+        if cause.startswith("Repo id must") and not os.path.isdir(name):
+            cause = "there is no such folder" + "; set base_model_name_or_path in adapter_config.json" * bool(adapter)
         whose = f", which the adapter {adapter.name!r} names as its base" if adapter else ""
         raise InputError(f"cannot load the model {name!r}{whose}: {cause}") from error
 

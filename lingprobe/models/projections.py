@@ -17,6 +17,7 @@ from lingprobe.models.trial import Call, shape_of
 # Kimi Linear is a family's name.
 _ATTENTION = re.compile("Attention|MLA$")
 _NOT_ATTENTION = re.compile("((?<!Kimi)Linear|Lightning|Delta)Attention|Rwkv|AttentionResidual|AttentionDecoderLayer")
+_EXPERTS = re.compile("Expert|Mo[eE]|Router")
 # What transformers' attention modules call them.
 _COUNTS = "num_heads", "num_attention_heads", "n_heads", "n_head"
 _WIDTHS = "v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "dim_head"
@@ -53,16 +54,25 @@ def output_projection(attention: Call, tokens: tuple[int, ...], config: Any) -> 
 
 
 def down_projection(block: Call, tokens: list[tuple[int, ...]]) -> Call | None:
-    """None unless the block's maps outside its attention form one dense MLP, on one of these shapes of tokens.
+    """None unless the block has one dense MLP, on one of these shapes of tokens.
 
-    In that, one or two maps turn the same input into the hidden units and any gates, and the last turns those back.
+    That is all that lies outside its attention, or else the one part that is named so, as beside a recurrent layer.
     """
     inside = {part for own in list(block.module.modules())[1:] if is_attention(own) for part in own.modules()}
-    parts = [part for part in block.module.modules() if part not in inside]
-    if not inside or any(weight.ndim > 2 for part in parts for weight in part.parameters(recurse=False)):
+    if inside and (found := _end_of_mlp(block, inside, tokens)):
+        return found
+    named = [call for call in block.inner if type(call.module).__name__.endswith("MLP")]
+    has_experts = any(_EXPERTS.search(type(part).__name__) for part in block.module.modules())
+    return _end_of_mlp(named[0], set(), tokens) if len(named) == 1 and not has_experts else None
+
+
+def _end_of_mlp(whole: Call, left_out: set[nn.Module], tokens: list[tuple[int, ...]]) -> Call | None:
+    """One or two maps must turn the same input into the hidden units and any gates, and the last turn those back."""
+    parts = [part for part in whole.module.modules() if part not in left_out]
+    if any(weight.ndim > 2 for part in parts for weight in part.parameters(recurse=False)):
         return None  # experts or a convolution join in
     # The outermost, so that an adapter counts with the map that it wraps.
-    maps = [call for call in block.outermost(_is_linear) if call.module not in inside]
+    maps = [call for call in whole.outermost(_is_linear) if call.module not in left_out]
     ran = {part for call in maps for part in call.module.modules()}
     if len(maps) not in (2, 3) or any(_is_linear(part) and part not in ran for part in parts):
         return None

@@ -199,9 +199,13 @@ def _faster(module: Any, make_linear: LinearMaker, make_gelu: Callable[[], nn.Mo
 
 
 def own_hooks(module: nn.Module, kind: str) -> dict[int, Any]:
-    """Without those that transformers leaves after `output_hidden_states=True`, which do nothing until asked again."""
-    hooks = getattr(module, kind).items()
-    return {key: hook for key, hook in hooks if _home(hook) != "transformers.utils.output_capturing"}
+    """Without those that transformers leaves after `output_hidden_states=True` or training, which change no number."""
+    return {key: hook for key, hook in getattr(module, kind).items() if not _is_left_over(hook)}
+
+
+def _is_left_over(hook: Any) -> bool:
+    is_for_training = getattr(hook, "__qualname__", "").startswith("PreTrainedModel.enable_input_require_grads.")
+    return is_for_training or _home(hook) == "transformers.utils.output_capturing"
 
 
 def is_placed(module: nn.Module) -> bool:

@@ -123,6 +123,16 @@ def test_a_model_with_no_keys_and_values_gets_one_sentence():
         Steerer(tiny.tiny_model("mamba"), tiny.tiny_tokenizer())
 
 
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_an_adapter_on_scaled_embeddings_steers_as_its_merged_weights_do(general):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["embed_tokens"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny_model("gemma", tie_word_embeddings=False), config)
+    arguments, steerers = (PROMPT, None, HEAD, 1), (Steerer(model, tiny_tokenizer()), general(model))
+    found = [own.generate(*arguments, **PUBLISHED)[0] for own in steerers]
+    assert_same(found, Steerer(model.merge_and_unload(), tiny_tokenizer()).generate(*arguments, **PUBLISHED) * 2)
+
+
 def test_an_adapter_steers_as_its_merged_weights_do(general):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules="all-linear", init_lora_weights=False)

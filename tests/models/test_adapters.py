@@ -14,6 +14,7 @@ from lingprobe.models.capture import capture
 from lingprobe.models.identity import model_digest
 from lingprobe.models.loading import load_pretrained, open_model
 from lingprobe.models.tokenization import encode
+from lingprobe.models.working_copy import is_customised
 
 peft = pytest.importorskip("peft")
 
@@ -119,17 +120,36 @@ def test_an_adapter_with_added_tokens_or_a_classifier(base, tmp_path):
     grown = AutoModelForCausalLM.from_pretrained(base)
     grown.resize_token_embeddings(610, mean_resizing=False)
     classifier = AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
-    for model, task in (grown, "CAUSAL_LM"), (classifier, "SEQ_CLS"):
-        model = peft.get_peft_model(model, lora(task_type=task)).eval()
-        model.save_pretrained(tmp_path / task, save_embedding_layers=task == "CAUSAL_LM")
-        assert_same(read(tmp_path / task), read((model, tiny_tokenizer())))
+    tables = ["embed_tokens", "lm_head"]
+    cases = (copy.deepcopy(grown), "CAUSAL_LM", tables), (grown, "CAUSAL_LM", None), (classifier, "SEQ_CLS", None)
+    for model, task, trained in cases:
+        model = peft.get_peft_model(model, lora(task_type=task, modules_to_save=trained)).eval()
+        for weight in (own for name, own in model.named_parameters() if "modules_to_save" in name):
+            weight.data.normal_()
+        model.save_pretrained(tmp_path, save_embedding_layers=task == "CAUSAL_LM")
+        assert_same(read(tmp_path), read((model, tiny_tokenizer())))
+
+
+def test_the_hook_that_training_leaves_is_not_taken_for_the_users_code(base):
+    model = adapted(base)
+    model.enable_input_require_grads()
+    assert not is_customised(model)
+    assert_same(read((model, tiny_tokenizer())), read((adapted(base), tiny_tokenizer())))
+    assert model.get_input_embeddings()._forward_hooks
+
+
+def test_an_adapter_without_its_weights_is_refused(base, tmp_path):
+    adapted(base).save_pretrained(tmp_path)
+    (tmp_path / "adapter_model.safetensors").unlink()
+    with pytest.raises(InputError, match="lacks its weights"):
+        open_model(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"base_model_name_or_path": None}, "names no base model"),
-        ({"base_model_name_or_path": "/no/such/folder"}, "which the adapter .* names as its base"),
+        ({"base_model_name_or_path": "/no/such/folder"}, "which the adapter .* names as its base: there is no such"),
         ({"task_type": "FEATURE_EXTRACTION"}, "does not fit its base model"),  # peft alone would only warn
         ({"r": 2}, "does not fit its base model"),
     ],

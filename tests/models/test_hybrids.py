@@ -10,6 +10,7 @@ from bench.sweep.tiny import tiny_model
 from lingprobe import InputError, probe
 from lingprobe.models.capture import capture
 from lingprobe.models.loading import open_model
+from lingprobe.models.spec import find_model_spec
 from lingprobe.models.tokenization import encode
 
 
@@ -58,3 +59,9 @@ def test_layers_with_different_heads_score_as_they_do_alone(family, options, sha
         assert labels[0]["depth"].to_numpy() == pytest.approx(labels[1]["depth"].to_numpy(), abs=1e-3)
         heads = capture(opened.network, opened.spec, text, [layer]).heads[:, 0]
         assert heads[:, :count, :width].count_nonzero() == heads.count_nonzero() == len(heads) * count * width
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_the_mlp_is_found_beside_a_recurrent_layer_or_other_maps(family):
+    model = tiny_model(family, **({"use_double_wide_mlp": False} if "gemma" in family else {}))
+    assert find_model_spec(model.model).down_projections == [block.mlp.down_proj for block in model.model.layers]
