@@ -49,3 +49,36 @@ def test_torchs_thread_count_is_kept(threads):
 def test_narrow_vectors(tmp_path):
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert run(2, **avx2)[1] == "16"
+
+
+FOR_ARM = """
+import re, sys
+import llvmlite.binding as llvm
+import pytest
+from numba.core.registry import CPUDispatcher
+
+assert pytest.main(["-q", "-k", "numba and not numba_process", "tests/kernels"]) == 0
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
+for name, module in list(sys.modules.items()):
+    for loop in vars(module).values() if name.endswith(".numba_impl") else ():
+        if isinstance(loop, CPUDispatcher) and loop.targetoptions.get("parallel"):
+            for code in loop.inspect_llvm().values():
+                code = code.replace("llvm.x86.atomic.sub.cc", "decrement")  # x86's back end made it of a plain atomic
+                assert "llvm.x86" not in code
+                assert machine.emit_object(llvm.parse_assembly(re.sub(r"(?m)^target .*", "", code)))
+                print("compiled", name)
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
+def test_the_loops_compile_for_arm(tmp_path):
+    """They run with no extension of this processor's, and their code then goes through LLVM's back end for ARM."""
+    plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "-avx", "NUMBA_CACHE_DIR": str(tmp_path)}
+    environment = os.environ | {"PYTEST_ADDOPTS": ""} | plain
+    done = subprocess.run([sys.executable, "-c", FOR_ARM], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    compiled = {line.split(".")[1] for line in done.stdout.splitlines() if line.startswith("compiled")}
+    assert compiled == {path.parent.name for path in ROOT.glob("kernels/*/*/numba_impl.py")}
