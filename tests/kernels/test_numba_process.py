@@ -57,7 +57,7 @@ import llvmlite.binding as llvm
 import pytest
 from numba.core.registry import CPUDispatcher
 
-assert pytest.main(["-q", "-k", "numba and not numba_process", "tests/kernels"]) == 0
+assert pytest.main(["-q", "-k", "numba and not numba_process or with_the_rows", "tests/kernels"]) == 0
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
