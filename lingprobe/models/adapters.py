@@ -82,13 +82,11 @@ class Adapter:
 
         embeddings = model.get_input_embeddings()
         path = next(name for name, module in model.named_modules() if module is embeddings)
+        table = re.compile(rf"\.{re.escape(path)}(\.token_adapter)?(\.base_layer)?\.weight$")
         for key, shape in self.shapes.items():  # it may have been trained with added tokens
-            if re.search(rf"\.{re.escape(path)}(\.base_layer)?\.weight$", key) and shape[0] != len(embeddings.weight):
+            if table.search(key) and shape[0] != len(embeddings.weight):
                 model.resize_token_embeddings(shape[0], mean_resizing=False)
-        # With added tokens peft saves a fully trained table twice, and would find its own second name unexpected.
-        renamed = getattr(model, "_checkpoint_conversion_mapping", {}) | {r"\.modules_to_save\.(?=\w+$)": "."}
-        is_doubled = any(".modules_to_save." in key for key in self.shapes)
-        options = {"torch_device": "cpu", "key_mapping": renamed if is_doubled else None}
+        options = {"torch_device": "cpu", "key_mapping": self._first_names(model, path)}
         try:
             adapted = PeftModel.from_pretrained(model, self.name, strict_adapter_check="error", **options)
         except (RuntimeError, ValueError) as error:
@@ -98,6 +96,15 @@ class Adapter:
             if "name_or_path" in vars(module):
                 module.name_or_path = self.name
         return adapted
+
+    def _first_names(self, model: Any, table: str) -> dict[str, str] | None:
+        """With added tokens peft saves some weights under a second name too, which it would then find unexpected."""
+        names = {r"\.modules_to_save\.(?=\w+$)": "."}
+        if getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight:
+            names[r"^.*(?=\.token_adapter\.trainable_tokens_delta$)"] = table
+        if not any(re.search(name, key) for name in names for key in self.shapes):
+            return None
+        return getattr(model, "_checkpoint_conversion_mapping", {}) | names
 
 
 def is_from_peft(module: nn.Module) -> bool:

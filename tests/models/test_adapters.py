@@ -120,14 +120,26 @@ def test_an_adapter_with_added_tokens_or_a_classifier(base, tmp_path):
     grown = AutoModelForCausalLM.from_pretrained(base)
     grown.resize_token_embeddings(610, mean_resizing=False)
     classifier = AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
-    tables = ["embed_tokens", "lm_head"]
-    cases = (copy.deepcopy(grown), "CAUSAL_LM", tables), (grown, "CAUSAL_LM", None), (classifier, "SEQ_CLS", None)
-    for model, task, trained in cases:
-        model = peft.get_peft_model(model, lora(task_type=task, modules_to_save=trained)).eval()
+    recipes = {}, {"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [5, 605]}
+    cases = [(copy.deepcopy(grown), "CAUSAL_LM", recipe) for recipe in recipes]
+    for model, task, recipe in [*cases, (classifier, "SEQ_CLS", {})]:
+        model = peft.get_peft_model(model, lora(task_type=task, **recipe)).eval()
         for weight in (own for name, own in model.named_parameters() if "modules_to_save" in name):
             weight.data.normal_()
         model.save_pretrained(tmp_path, save_embedding_layers=task == "CAUSAL_LM")
         assert_same(read(tmp_path), read((model, tiny_tokenizer())))
+
+
+def test_an_adapter_with_added_tokens_on_tied_embeddings(tmp_path):
+    tiny_model("llama", tie_word_embeddings=True).save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    model.resize_token_embeddings(610, mean_resizing=False)
+    model = peft.get_peft_model(model, lora(task_type="CAUSAL_LM", trainable_token_indices=[5, 605])).eval()
+    model.get_input_embeddings().token_adapter.trainable_tokens_delta["default"].data.normal_()
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    loaded, tokens = load_pretrained(str(tmp_path / "adapter"), None, with_head=True)[0], torch.tensor([[5, 605, 7]])
+    assert_same(loaded(tokens).logits, model(tokens).logits)
 
 
 def test_the_hook_that_training_leaves_is_not_taken_for_the_users_code(base):
