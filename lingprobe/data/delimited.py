@@ -19,6 +19,7 @@ _CSV_DELIMITERS = ",;\t"
 _SEPARATOR_LINE = re.compile(r'\A"?sep=.?"?[,; ]*$', re.MULTILINE)  # a hint that Excel reads
 _QUOTED = r'"(?:[^"]++|"")*+"'
 _MAX_TITLE_LINES = 10
+_MOSTLY = 0.9
 
 GIVEN_SPLIT = "SentEval's split"  # a column that needs no naming
 _SENTEVAL_SPLITS = {"tr": "train", "va": "train", "te": "test"}
@@ -167,6 +168,9 @@ def _headless_names(path: str | Path, rows: DataFrame, widths: list[int], is_csv
     """Empty if the first row is taken for a header after all, whose names an error will list."""
     count, first = rows.shape[1], rows.iloc[0].tolist()
     if count == 1:
+        if is_csv and first[0].isidentifier() and rows.iloc[1:, 0].str.contains(" ").mean() >= _MOSTLY:
+            fix = "name it with --text-column, or if it is a text, put the header 'text' above it"
+            raise InputError(f"{path} seems to start with a header, {first[0]!r}; {fix}")
         return ["text"]
     if widths[0] == 1:
         raise InputError(f"{path}:{rows.index[0]}: one column only; if it is a title, remove it or start it with '# '")

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lingprobe import defaults
-from lingprobe.data.labelled import read_set, require_classes, require_like_classes
+from lingprobe.data.labelled import read_set, require_classes, require_like_classes, spelled_like
 from lingprobe.data.sentence import Chat, Sentence, first_copies, group_numbers
 from lingprobe.data.tables import Columns, Data, is_path, listed, named_sets
 from lingprobe.data.text_files import parse_json, read_json_text
@@ -228,7 +228,7 @@ def _read_rows(data: Data, test: Data, columns: Columns) -> tuple[list[_Row], li
     if columns.group and all(own.groups is None for own in sets):
         sets[0].table.require(columns.group, "--group-column")
     sides: tuple[list[_Row], list[_Row]] = [], []
-    for number, own in enumerate(sets + tests):
+    for number, own in enumerate(spelled_like(own, sets[0]) for own in sets + tests):
         if own.per_word:
             raise InputError(f"{own.table.origin} has a label for each word, but a head needs one for each text")
         labels, is_test = own.classes(defaults.TEXT_TASK), number >= len(sets)
@@ -237,6 +237,8 @@ def _read_rows(data: Data, test: Data, columns: Columns) -> tuple[list[_Row], li
         else:
             pairs = [(label, text.text) for label, text in zip(labels, own.sentences, strict=True)]
             require_classes(own.table.origin, pairs, own.columns[defaults.TEXT_TASK])
+            if min(len(set(labels)), len(set(sets[0].classes(defaults.TEXT_TASK)))) > 1:  # else, a file for each class
+                require_like_classes(own, sets[0], defaults.TEXT_TASK, strictly=False)
         for row, pair in enumerate(zip(labels, own.sentences, strict=True)):
             is_held = is_test or bool(not tests and own.held and own.held[row])
             sides[is_held].append(_Row(*pair, own.groups[row] if own.groups else None))

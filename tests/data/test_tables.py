@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from lingprobe import InputError
 from lingprobe.data.labelled import read_set
 from lingprobe.data.tables import Columns, is_table, named_sets
+from lingprobe.data.unlabelled import read_unlabelled
 
 TEXTS = ["NA", "None", "007", "1.0", 'Say "no", café', "two\nlines", "# a heading", "a\tb; c", "null", "2024-01-02"]
 FRAME = pandas.DataFrame(
@@ -180,3 +181,11 @@ def test_half_an_emoji_is_refused(tmp_path):
     (tmp_path / "cut.jsonl").write_text('{"text": "so \\ud83d", "label": 1}')
     with pytest.raises(InputError, match=r"cut.jsonl:1: the text holds half of a character, '\\ud83d'"):
         read_set(tmp_path / "cut.jsonl", "data", Columns())
+
+
+def test_an_unknown_header_of_one_column_is_no_row(tmp_path):
+    (file := tmp_path / "new.csv").write_text("question\nIs it so?\nWhy not?\n")
+    with pytest.raises(InputError, match="a header, 'question'; name it with --text-column"):
+        read_unlabelled(file, Columns())
+    for columns in Columns("question"), Columns(likely="question"):
+        assert [own.text for own in read_unlabelled(file, columns)["new"].sentences] == ["Is it so?", "Why not?"]

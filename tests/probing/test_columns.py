@@ -335,3 +335,8 @@ def test_scores_join_the_frame_that_they_came_from(pair):
     expected = probes.apply(data=DATA, model=pair).label_score[mixed.index]
     for found in probes.apply(data=mixed, model=pair), probes.apply(mixed.statement, model=pair):
         pandas.testing.assert_series_equal(found.label_score, expected, atol=1e-4)
+
+
+def test_a_head_refuses_sets_whose_labels_differ():
+    with pytest.raises(InputError, match="data2, row 0: the column 'label' has the labels False, True, but data1"):
+        train_head("no such model", [DATA, FLIPPED.astype({"label": bool})])
