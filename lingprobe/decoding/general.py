@@ -7,7 +7,7 @@ running a token again neither appends to a cache nor advances a recurrent state.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from lingprobe.decoding.past import (
     other_states,
     parts_of,
     set_parts,
+    torch_recurrences,
     without_entries,
 )
 from lingprobe.decoding.shift import Shift
@@ -214,7 +215,7 @@ class GeneralDecoder(ModelDecoder):
         index = cache.index(group)
         lengths, columns = cache.lengths[index, None] + ahead, group.columns + ahead
         mask = torch.arange(columns + 1, device=self.device) >= columns - lengths
-        with keeping_states(past):
+        with keeping_states(past), torch_recurrences() if self._state_bytes else nullcontext():
             return self._call(tokens, lengths, mask, past, with_logits, cache.shift and cache.shift.rows(index))
 
     def _read(self, texts: Sequence[Sequence[int]], shift: Shift | None = None) -> tuple[Tensor, Any]:

@@ -1,12 +1,18 @@
 """transformers' own cache objects, called `past` here: what they hold, and how entries pass to and from a `KVCache`."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from lingprobe.utils.errors import InputError
+from lingprobe_kernels import shared_by_threads
+
+_KERNEL_PACKAGES = "causal_conv1d", "mamba_ssm", "fla"
 
 
 def attention_layers(past: Any) -> dict[int, Any]:
@@ -85,3 +91,25 @@ def keeping_states(past: Any) -> AbstractContextManager[object]:
         return packed[0]
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+@shared_by_threads
+@contextmanager
+def torch_recurrences() -> Iterator[None]:
+    """The optional CUDA kernels that advance a state by one token pass no gradient, and most do not say so.
+
+    transformers has no setting for its own torch code, but takes it whenever it thinks that it is being exported.
+    """
+    from transformers.integrations import hub_kernels
+
+    names = vars(hub_kernels)
+    if (is_exporting := names.get("is_torchdynamo_exporting")) is None:
+        if loaded := [name for name in _KERNEL_PACKAGES if name in sys.modules]:
+            raise InputError(f"the kernels of {loaded[0]} pass no gradient; upgrade transformers, or uninstall them")
+        yield
+        return
+    names["is_torchdynamo_exporting"] = lambda: True
+    try:
+        yield
+    finally:
+        names["is_torchdynamo_exporting"] = is_exporting

@@ -1,5 +1,8 @@
 """Models of any family, with adapters, quantised or spread, steer as their own forward pass and autograd say."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 from tiny_models import CAUSAL, tiny_model, tiny_tokenizer
@@ -205,6 +208,23 @@ def test_a_lora_on_smollm2_steers_from_its_folder_as_its_merged_weights_do(tmp_p
     found = samples(tmp_path)
     assert_same(found, samples(model.merge_and_unload(), tokenizer), atol=5e-3)
     assert found[0].loss[0][0] != pytest.approx(without[0].loss[0][0], abs=0.05)
+
+
+def test_an_installed_kernel_that_passes_no_gradient_is_not_used(monkeypatch):
+    from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback as with_fallback
+    from transformers.models.lfm2 import modeling_lfm2
+
+    def steered():
+        return Steerer(tiny.tiny_model("lfm2", vocab_size=600), tiny_tokenizer()).generate(PROMPT, [WORDS], **PUBLISHED)
+
+    def in_torch(hidden_states, conv_state, weight, bias=None, activation=None):
+        return usual(hidden_states, conv_state, weight, bias, activation=activation)
+
+    expected, usual = steered(), modeling_lfm2.causal_conv1d_update
+    monkeypatch.setitem(sys.modules, "a_kernel", SimpleNamespace(causal_conv1d_update=torch.no_grad()(in_torch)))
+    with_kernel = with_fallback("causal_conv1d_update", "a_kernel")(in_torch)
+    monkeypatch.setattr(modeling_lfm2, "causal_conv1d_update", with_kernel)
+    assert_same(steered(), expected)
 
 
 def test_the_usual_families_are_fused():
