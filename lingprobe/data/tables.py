@@ -225,8 +225,6 @@ def _read_parquet(path: str | Path) -> DataFrame:
 
     try:
         return read_parquet(Path(path).absolute())  # never taken for a URL
-    except ImportError as error:
-        raise InputError(f"reading {path} needs pyarrow: pip install pyarrow") from error
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         raise InputError(f"cannot read {path} as Parquet: {cause}") from error

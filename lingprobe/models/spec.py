@@ -90,7 +90,7 @@ def find_model_spec(model: Any) -> ModelSpec:
     tokenwise = tokenwise_modules(model, [block.module for block in blocks])  # before anything leaves hooks on it
     ends, entries = _layers(model, blocks, stacks, texts, stated)
     *tokens, width = layout.arranged(blocks[0].input).shape
-    heads, why_no_heads = _heads(model, blocks, tuple(tokens), config)
+    heads, why_no_heads = _heads(blocks, tuple(tokens), config)
     projections = {layer: call for layer, (call, _) in heads.items()}
     flattened = [(math.prod(tokens),)] * (tokens[1] == len(texts[-1]))  # as in OPT
     downs = [call for block in blocks if (call := down_projection(block, [tuple(tokens), *flattened]))]
@@ -204,7 +204,7 @@ def _layers(
 
 
 def _heads(
-    model: Any, blocks: list[Call], tokens: tuple[int, ...], config: Any
+    blocks: list[Call], tokens: tuple[int, ...], config: Any
 ) -> tuple[dict[int, tuple[Call, HeadShape]], str | None]:
     """By layer, the output projection and the heads that it takes; and a sentence on the layers that are left out."""
     found, reasons = {}, dict[str, list[int]]()
@@ -215,8 +215,6 @@ def _heads(
             found[layer] = own
         else:
             reasons.setdefault("no linear projection of equal heads", []).append(layer)
-    if found and not torch.stack([call.input.any().to(model.device) for call, _ in found.values()]).any():
-        raise unsupported(model, f"its attention gives only zeros on {model.device.type}, where it lacks its kernel")
     places = (reason + _in_layers(layers, len(blocks)) for reason, layers in reasons.items())
     return found, f"the model has {' and '.join(places)}" if reasons else None
 
@@ -253,7 +251,11 @@ def _dependence(
 
     alone, (padded, continued, otherwise) = first_text([text]), zip(*states(together), strict=True)
     # In batches of one shape, equal inputs round alike. So those decide where a text alone differs only deep down.
-    looks_ahead, changed = torch.stack([differ(continued, otherwise, 0.5), differ(alone, padded)]).tolist()
+    gaps = differ(continued, otherwise, 0.5), differ(alone, padded)
+    signs = torch.cat([*gaps, *(call.input.any().to(model.device)[None] for call in projections.values())]).tolist()
+    looks_ahead, changed, attends = signs[: len(alone)], signs[len(alone) : 2 * len(alone)], signs[2 * len(alone) :]
+    if attends and not any(attends):  # checked here, so that the host waits for a GPU only once
+        raise unsupported(model, f"its attention gives only zeros on {model.device.type}, where it lacks its kernel")
     if not any(changed):
         return not any(looks_ahead), "padded"
     if differ(padded, first_text([text, *(own[::-1] for own in texts[1:])])).any():
