@@ -13,6 +13,7 @@ from lingprobe.decoding.base import ModelDecoder, steerable_copy
 from lingprobe.decoding.decoder import FusedDecoder
 from lingprobe.decoding.general import GeneralDecoder
 from lingprobe.decoding.trial import fused_fit
+from lingprobe.models.chats import shared_length
 from lingprobe.models.identity import model_digest
 from lingprobe.models.loading import ModelSource, device_for, load_pretrained
 from lingprobe.models.tokenization import (
@@ -89,9 +90,3 @@ class CausalModel:
         """Decoded after their context, since some tokenizers drop a text's first space."""
         before, whole = decode(self.tokenizer, context), decode(self.tokenizer, context + token_ids)
         return whole[shared_length(before, whole) :]
-
-
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """Of the start that two sequences have in common."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from lingprobe.decoding.base import ModelDecoder
-from lingprobe.decoding.model import CausalModel, shared_length
+from lingprobe.decoding.model import CausalModel
 from lingprobe.decoding.shift import Vectors
+from lingprobe.models.adapters import embedding_table
+from lingprobe.models.chats import shared_length
 from lingprobe.models.identity import ProbedHeads
 from lingprobe.models.interventions import parse_heads
 from lingprobe.steering.bags import TOPICS, Bag, entry_pattern, follows_a_space, joins, merged, read_bags
@@ -215,7 +217,7 @@ class RelatedWords:
     """Words that belong with a bag's, by the model's embeddings. They carry a topic on without repeating the bag."""
 
     def __init__(self, model: CausalModel, bag_encoder: BagEncoder) -> None:
-        self._bag_encoder, self._table = bag_encoder, model.decoder.embeddings.weight.detach()
+        self._bag_encoder, self._table = bag_encoder, embedding_table(model.decoder.embeddings)
         # The embeddings' main axes tell how common a word is and how it is written, not what it means.
         rows = self._table[:: max(len(self._table) // _SAMPLED_ROWS, 1)].float()
         vectors = torch.linalg.eigh((rows @ rows.T).cpu()).eigenvectors  # which Apple's GPUs lack

@@ -15,7 +15,8 @@ import pandas
 import torch
 
 from lingprobe import defaults
-from lingprobe.decoding.model import CausalModel, open_causal_model, shared_length
+from lingprobe.decoding.model import CausalModel, open_causal_model
+from lingprobe.models.chats import shared_length
 from lingprobe.models.loading import ModelSource, load_tokenizer
 from lingprobe.models.tokenization import decode
 from lingprobe.steering.bags import BagSource, entry_pattern, merged, read_bags, read_topics
