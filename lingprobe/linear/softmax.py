@@ -87,11 +87,11 @@ def softmax_scratch(features: Features, classes: int, settings: SolverSettings, 
 
 
 def _in_the_span(ops: Operations, features: Features, classes: int, searches: bool, device: torch.device) -> bool:
-    """Whether the solver for few rows takes this shape, with a search for the penalty or without."""
+    """Whether the solver for few rows takes a cell of this shape. Their number must not count: `memory` changes it."""
     rows, width = len(features.rows), features.width
     if searches:
         return cross_validates(rows, width, classes)
-    if ops.name == "numba" and features.cells * rows * classes <= _MAX_TINY_OUTPUTS:
+    if ops.name == "numba" and rows * classes <= _MAX_TINY_OUTPUTS:
         return True  # fewer operations an iteration, and no loop to compile
     plan = plan_for(ops, features, classes, searches, device)
     if plan.as_gram:
