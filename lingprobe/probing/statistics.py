@@ -70,7 +70,8 @@ class Bootstrap:
 
     def r2(self, predicted: Tensor, truth: Tensor, sentences: Tensor) -> Tensor:
         """`predicted` is [rows, cells] and `truth` [rows, 1]. A constant truth has no R²."""
-        moments = self.mean(torch.cat([truth, truth.square()], dim=1), sentences)
+        shifted = truth - truth[:1]  # the squares of numbers as large as timestamps would drown their variance
+        moments = self.mean(torch.cat([shifted, shifted.square()], dim=1), sentences)
         variance = moments[:, 1:] - moments[:, :1].square()
         return torch.where(variance > 0, 1 - self.mean((predicted - truth).square_(), sentences) / variance, torch.nan)
 

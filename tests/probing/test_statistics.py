@@ -76,3 +76,11 @@ def test_a_few_sentences_that_agree_by_luck_prove_nothing(sentences):
     chance = bootstrap.mean(torch.zeros(sentences, 1), numbers)
     studies = (bootstrap.p_values(chance, bootstrap.mean(torch.randn(sentences, 48), numbers)) for _ in range(400))
     assert sum(p_values.min() <= ERROR_RATE for p_values in studies) <= ERROR_RATE * 400
+
+
+def test_r2_ignores_an_offset_as_large_as_a_timestamp():
+    truth = torch.arange(100.0, dtype=torch.float64)[:, None]
+    predicted, bootstrap, rows = truth + 15 * truth.sin(), Bootstrap(100, 5, 0), torch.arange(100)
+    torch.testing.assert_close(
+        bootstrap.r2(predicted + 1.7e9, truth + 1.7e9, rows), bootstrap.r2(predicted, truth, rows)
+    )
