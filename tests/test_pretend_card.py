@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a real card runs those tests itself")
 
 
-@pytest.mark.parametrize("card", ["h100", "a100", "t4"])
+@pytest.mark.parametrize("card", ["h100", pytest.param("a100", marks=pytest.mark.exhaustive), "t4"])
 def test_gpu_tests_pass(card):
     # Most of what the tests check is the same on every card.
     chosen = [] if card == "h100" else ["-m", "every_card"]

@@ -43,6 +43,7 @@ def test_real_activations_reach_the_optimum(gpt2, backend, device, quick_interpr
         assert_ridge_optimal(X, depths, RidgeProbe(l2, backend).fit(X.to(device), depths))
 
 
+@pytest.mark.exhaustive
 def test_the_tensor_cores_rounding_still_converges(gpt2, monkeypatch):
     """The Triton kernels' arithmetic, emulated in torch on more rows than the interpreter can take."""
 
@@ -89,6 +90,7 @@ def test_chinese_aligns_with_no_word_lost(hub, shared, name, part):
             assert words[row].form.replace(" ", "") in spelled or "[UNK]" in spelled
 
 
+@pytest.mark.exhaustive
 def test_the_original_script_sees_the_same_rows_and_scores(hub, shared, english_spacy, tmp_path, monkeypatch):
     hub(GPT2)
     environment, checkpoint = original_script.prepare_example(tmp_path, steps=10)

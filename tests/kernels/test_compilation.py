@@ -15,7 +15,7 @@ MULTIPROCESSORS = 132
 WIDE_SHARE = 0.2  # indices, labels and weights read once make up the rest
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.exhaustive), 90])
 def test_launches_compile_within_budget(capability):
     script = Path(__file__).parents[1] / "compile_launches.py"
     environment = os.environ | {"TRITON_INTERPRET": "0"}
