@@ -11,10 +11,11 @@ from lingprobe.report.control_plot import plot_control
 
 def main(rows_file: str, plot_file: str) -> None:
     rows = pandas.read_csv(rows_file).query("part in ('dial', 'rivals') and condition != 'steered'")
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
-    for axes, (model, name) in zip(figure.subplots(1, len(MODELS), sharey=True), MODELS.items(), strict=True):
-        plot_control(rows[rows["model"] == model].drop_duplicates("condition").set_index("condition"), axes)
-        axes.set_title(name.partition("/")[2])
+    models = rows.groupby("model")
+    figure = Figure(figsize=(7.5 * len(models), 4.8), layout="constrained")
+    for axes, (model, own) in zip(figure.subplots(1, len(models), squeeze=False)[0], models, strict=True):
+        plot_control(own.drop_duplicates("condition").set_index("condition"), axes)
+        axes.set_title(MODELS[str(model)].partition("/")[2])
     figure.savefig(plot_file, dpi=90)
 
 

@@ -105,7 +105,7 @@ class Experiment:
         return {name: pandas.concat(scores(name, own, *topic) for topic in topics) for name, own in conditions.items()}
 
     def long(self) -> dict[str, pandas.DataFrame]:
-        """The last 40 of 200 tokens, for every third topic."""
+        """The last 40 of 200 tokens, for two of the topics."""
 
         def scores(name: str, options: dict[str, Any] | None, seed: int, topic: str) -> pandas.DataFrame:
             wanted, lasting = self._wanted(topic), {"stop_at_eos": False}
@@ -117,7 +117,7 @@ class Experiment:
             return self._scores(f"long {name} {topic}", ends, **wanted).assign(group=seed)
 
         conditions = {"prompted": _PROMPTED, "steered": {}}
-        topics = list(enumerate(self._bags))[::3]
+        topics = list(enumerate(self._bags))[::6]
         return {name: pandas.concat(scores(name, own, *topic) for topic in topics) for name, own in conditions.items()}
 
     def sentiment(self) -> dict[str, pandas.DataFrame]:
@@ -204,7 +204,7 @@ def _some_heads(direction: Direction, places: list[int]) -> Direction:
 
 def against_the_prompt(scores: dict[str, pandas.DataFrame], name: str) -> dict[str, float]:
     """The gain in similarity and the perplexity, as multiples of the prompt's, with intervals by resampling topics."""
-    if not {"plain", "prompted"} <= scores.keys() or "topic_similarity" not in scores[name]:
+    if "prompted" not in scores:
         return {}
     own, plain, prompted = (scores[key].groupby("group").mean() for key in (name, "plain", "prompted"))
     draws = numpy.vstack(
@@ -241,7 +241,8 @@ def main() -> None:
         scores, rows = parts[part](experiment), []
         for name, own in scores.items():
             facts = {"model": options.model, "part": part, "condition": name, "samples": len(own)}
-            rows.append(facts | as_columns(summarise(own.drop(columns="group"))) | against_the_prompt(scores, name))
+            ratios = against_the_prompt(scores, name) if part in CONDITIONS else {}
+            rows.append(facts | as_columns(summarise(own.drop(columns="group"))) | ratios)
         table = pandas.DataFrame(rows).round(3)
         print(table.filter(regex="(?<!_low)(?<!_high)$").to_string(index=False), flush=True)
         earlier = [pandas.read_csv(options.out)] if options.out.exists() else []

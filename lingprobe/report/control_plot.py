@@ -17,6 +17,7 @@ CONTROLS = {
     "avoided_word_rate": "share with an avoided word",
 }
 _COLOURS = {"plain": "grey", "prompted": "tab:green", "logit-bias": "tab:orange", "steered": "tab:blue"}
+_OTHER_COLOURS = "tab:red", "tab:purple", "tab:brown", "tab:pink", "tab:olive", "tab:cyan"
 
 
 def plot_control(table: pandas.DataFrame, axes: Any = None) -> Any:
@@ -29,6 +30,7 @@ def plot_control(table: pandas.DataFrame, axes: Any = None) -> Any:
     if (control := next((name for name in CONTROLS if name in table), None)) is None:
         raise InputError("a plot needs a measure of control: give a topic, a bag, words to avoid or a classifier")
     axes = Figure(figsize=(6, 4.2), layout="constrained").subplots() if axes is None else axes
+    axes.set_prop_cycle(color=_OTHER_COLOURS)
     names = table.index.str.extract(r"^(?P<family>.*?)(?: (?P<strength>-?\d[\d.e+-]*))?$").set_axis(table.index)
     for family, part in table.join(names).groupby("family", sort=False):
         x, y = (
