@@ -14,7 +14,7 @@ from lingprobe import AttributeHead, Steerer
 from lingprobe.steering.settings import Settings
 
 PUBLISHED: dict[str, Any] = {"stepsize": 0.02, "num_iterations": 3, "window_length": 5}
-STRENGTH: dict[str, Any] = {"strength": 1}
+STRENGTH: dict[str, Any] = {"strength": 1, "method": "strength"}
 PROCEDURE, BATCHED = "the published procedure", "batched autograd"
 _CLASS = 2
 

@@ -111,7 +111,7 @@ def steering_cases(device: torch.device, toy: bool) -> Cases:
 
     def replay(case: str) -> Iterator[Row]:
         """The error is the largest in any loss."""
-        for name, rule in {"stepsize": PUBLISHED, "strength": STRENGTH}.items():
+        for name, rule in {"stepsize": PUBLISHED, "strength": STRENGTH, "the default": {}}.items():
             generate = partial(steering.generate, "fp32", samples, length=min(length, 12), **rule)
             with eager():
                 expected = generate()

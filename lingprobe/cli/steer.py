@@ -21,7 +21,7 @@ from lingprobe.steering.samples import FORMAT_VERSION, Sample, load_samples, ope
 from lingprobe.steering.settings import WINDOWS, WITH_STRENGTH, Settings, usual_method
 from lingprobe.utils.errors import InputError
 from lingprobe.utils.files import require_writable_file, write_whole
-from lingprobe.utils.terminal import hidden_progress, is_follower, printable, shown_progress
+from lingprobe.utils.terminal import hidden_progress, is_follower, is_one_of_several, printable, shown_progress
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -53,7 +53,8 @@ def configure_steer(parser: argparse.ArgumentParser) -> None:
 
 
 def run_steer(**options: Any) -> None:
-    job = Generation(options, push=options["out"] is not None or options["html"] is not None)
+    # The files hold the push, and only rank 0 knows whether it writes any.
+    job = Generation(options, push=options["out"] is not None or options["html"] is not None or is_one_of_several())
     if options["strength"] and not job.is_steered:
         raise InputError(f"--strength needs something to steer by: {_STEER_BY}")
     job.prepare()
