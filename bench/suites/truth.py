@@ -35,7 +35,7 @@ def truth(case: str, rows: int | None) -> Iterator[Row]:
         scores = pandas.read_csv(Path(folder, "out/results.csv")).set_index(["condition", "metric", "layer"])["value"]
         note = "with intervals, baselines and the page"
         yield Row(case, OURS, seconds, megabytes=megabytes, score=scores["probe", "auroc", SHOWN_LAYER], note=note)
-        peers = {"plain": "transformers and scikit-learn"} | ({"lmprobe": "lmprobe"} if find_spec("lmprobe") else {})
+        peers = ({"lmprobe": "lmprobe"} if find_spec("lmprobe") else {}) | {"plain": "transformers and scikit-learn"}
         for peer, method in peers.items():
             command, fresh = ("-m", "bench.peers.statements", peer, _L2, *files), {"LMPROBE_CACHE_DIR": folder}
             seconds, megabytes, printed = timed_python(*command, variables=fresh)
