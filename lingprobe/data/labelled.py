@@ -30,7 +30,6 @@ _MIN_TEXTS_PER_NUMBER = 5
 _MAX_UNSEEN = 0.2
 _NUMBER = re.compile(r"[-+\u2212]?[$€£]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)? ?%?")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(?:role|content)\1\s*:""")
-_TYPED_LABEL = re.compile(r"true|false|-?\d+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DECIMAL_COMMA = re.compile(r"[-+\u2212]?(?:0,\d+|\d{4,},\d+|\d*,(?:\d{1,2}|\d{4,}))(?:[eE][-+]?\d+)?")
 
@@ -334,10 +333,10 @@ def require_classes(origin: str, labelled: Sequence[tuple[str, str]], column: st
 
 
 def spelled_like(other: LabelledSet, first: LabelledSet) -> LabelledSet:
-    """Each format has its own way with truth values and whole numbers: true, True or TRUE, and 1 or 1.0."""
+    """Each format has its own way with truth values: true, True or TRUE."""
     labels = {}
     for task, rows in other.labels.items():
-        known = {key: own for own in set(first.classes(task)) if _TYPED_LABEL.fullmatch(key := _loosely(own))}
+        known = {key: own for own in set(first.classes(task)) if (key := _loosely(own)) in ("true", "false")}
         spellings = {own: known.get(_loosely(own), own) for own in set(other.classes(task))}
         labels[task] = [[spellings.get(label, label) for label in row] for row in rows]
     return replace(other, labels=labels)

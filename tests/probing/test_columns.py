@@ -321,8 +321,14 @@ def test_sets_keep_copies_on_one_side_whatever_their_case(pair):
     assert not Sets(sets, None, None, Columns(), ["label"]).dataset(open_model(pair, "cpu"), "last", 0).notes
 
 
-@pytest.mark.parametrize(("own", "others"), [([False, True], ["FALSE", "TRUE"]), ([0.0, 1.0], ["0.0", "1.0"])])
-def test_each_formats_spelling_of_a_label_is_one_class(pair, own, others):
+def test_numbers_written_another_way_in_another_set_are_refused(pair):
+    data, other = (FLIPPED.assign(label=FLIPPED.label.map(own.__getitem__)) for own in (["0", "1"], ["0.0", "1.0"]))
+    with pytest.raises(InputError, match="write each class the same way"):
+        probe(pair, data, other, layers=1, **QUICK)
+
+
+def test_each_formats_spelling_of_a_truth_value_is_one_class(pair):
+    own, others = [False, True], ["FALSE", "TRUE"]
     data, other = (FLIPPED.assign(label=FLIPPED.label.map(names.__getitem__)) for names in (own, others))
     transfer = {"same": data, "other": other.to_dict("list"), "lone": other[other.label == others[1]]}
     found = probe(pair, data, transfer=transfer, layers=1, **QUICK)
