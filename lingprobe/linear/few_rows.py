@@ -12,6 +12,7 @@ from lingprobe.linear.conjugate import CrossEntropy, Fits, Tolerance, minimize
 from lingprobe.linear.cross_validation import Judge, cross_validate
 from lingprobe.linear.folds import assign_folds, membership, row_shares
 from lingprobe.linear.grid import (
+    MAX_ROUNDING_GAP,
     TOLERANCE,
     VALIDATION_SHARE,
     Features,
@@ -28,7 +29,6 @@ _TOLERANCE = Tolerance(share=2e-2, least=TOLERANCE / 100, most=TOLERANCE, is_str
 _VERY_FEW_ROWS, _FINE_TOLERANCE = 256, replace(_TOLERANCE, most=TOLERANCE / 30)
 # A cell that needs more is better served by L-BFGS.
 _MAX_ITER = 800
-_MAX_ROUNDING_GAP = TOLERANCE / 5
 _STRONGEST = 1
 _LOG_LOSS_SHARE = 1 / 7
 _NEGLIGIBLE_STANDARD_ERRORS = 0.35
@@ -98,7 +98,7 @@ class _Job:
         with one_thread():
             weights = weights if gram is None else self.ops.row_combinations(rows.design, weights, None)
         gaps = self._rounding_gaps(rows.design, weights, fits, l2)
-        converged = ~fits.running[:, 0, 0, 0, 0] & (gaps < _MAX_ROUNDING_GAP)
+        converged = ~fits.running[:, 0, 0, 0, 0] & (gaps < MAX_ROUNDING_GAP)
         if loss.is_binary:
             weights, intercepts = (torch.cat([-own, own], dim=1) / 2 for own in (weights, intercepts))
         coef, intercept = (own.to(rows.centre.dtype) for own in rows.probe(weights, intercepts[..., 0]))

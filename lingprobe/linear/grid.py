@@ -26,6 +26,7 @@ _MARGIN_SHARPNESS = 10.0
 
 VALIDATION_SHARE = 0.2
 TOLERANCE = 1e-4  # how far above its minimum a converged objective may be
+MAX_ROUNDING_GAP = TOLERANCE / 5  # the most that rounding may cost an objective
 
 
 class GramCache:

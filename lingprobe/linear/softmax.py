@@ -14,6 +14,7 @@ from torch import Tensor
 from lingprobe.linear.few_rows import fit_few_rows, plan_for
 from lingprobe.linear.folds import cross_validates
 from lingprobe.linear.grid import (
+    MAX_ROUNDING_GAP,
     TOLERANCE,
     VALIDATION_SHARE,
     Features,
@@ -29,7 +30,6 @@ from lingprobe_kernels import HOST, Design, Operations, full_precision, in_parts
 
 # Under a weaker penalty the weights can grow until 16-bit features stall the optimiser.
 _MIN_L2_FOR_16_BITS = 1e-5
-_MAX_ROUNDING_GAP = TOLERANCE / 5
 
 _PATH = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 _FIRST = _PATH.index(1e-2)
@@ -121,7 +121,7 @@ def _fit_by_lbfgs(
     too_weak = penalties is not None and penalties.min() < _MIN_L2_FOR_16_BITS
     with full_precision(device):
         grid, rounding_gaps = job.fit(features, penalties, exact if too_weak else ops.feature_dtype)
-        if len(doubtful := (rounding_gaps > _MAX_ROUNDING_GAP).nonzero()[:, 0]):
+        if len(doubtful := (rounding_gaps > MAX_ROUNDING_GAP).nonzero()[:, 0]):
             again = replace(job, second_half=second_half[:0])
             for cells in _runs(doubtful.tolist()):
                 refitted = again.fit(features.select(cells), grid.l2[cells], exact)[0]
